@@ -1,0 +1,1 @@
+"""Shrink Markov chains and MDPs by value-of-information aggregation."""

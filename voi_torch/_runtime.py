@@ -1,0 +1,32 @@
+"""Shield the library's arithmetic from the caller's process-wide PyTorch modes."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Turn off autocast and reduced-precision float32 products (TF32, bfloat16)."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    with ExitStack() as stack:
+        for device_type in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        for backend in backends:
+            if (precision := backend.fp32_precision) not in ("ieee", "none"):
+                stack.callback(setattr, backend, "fp32_precision", precision)
+                backend.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Compute in full precision, with no gradients, making tensors that any later mode can use.
+
+    A tensor made under ``inference_mode`` could never be updated in place or loaded into.
+    """
+    with full_precision(), torch.inference_mode(False), torch.no_grad():
+        yield
