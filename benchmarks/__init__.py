@@ -1,0 +1,1 @@
+"""Benchmarks. Run all the timings with ``python -m benchmarks``."""

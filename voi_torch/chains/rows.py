@@ -1,0 +1,240 @@
+"""One operator over dense, batched and sparse matrices.
+
+Every ``Rows`` has the shape ``[B, n, c]``. ``values`` holds the stored entries, so an entrywise
+formula is written once: build it from ``values`` and ``by_row``, and reduce it with ``sum_rows``.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Self
+
+import scipy.sparse
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+
+class Rows(ABC):
+    """A batch of matrices, ``[B, n, c]``, known only through products and entrywise maps."""
+
+    values: Tensor
+    shape: tuple[int, int, int]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    @property
+    def n_entries(self) -> int:
+        """Stored entries per member of the batch."""
+        return self.values.numel() // self.shape[0]
+
+    @abstractmethod
+    def with_values(self, values: Tensor) -> Self:
+        """Return the same pattern with other entries."""
+
+    @abstractmethod
+    def transpose(self) -> Self:
+        """Return the transposed matrices, ``[B, c, n]``."""
+
+    @abstractmethod
+    def matmul(self, x: Tensor) -> Tensor:
+        """Multiply by ``x``, ``[B, c, k]``, giving ``[B, n, k]``."""
+
+    @abstractmethod
+    def by_row(self, x: Tensor) -> Tensor:
+        """Spread one number per row, ``[B, n]``, so that it broadcasts against ``values``."""
+
+    @abstractmethod
+    def sum_rows(self, entries: Tensor) -> Tensor:
+        """Add up a tensor shaped like ``values`` along each row, giving ``[B, n]``."""
+
+    @abstractmethod
+    def group_sums(self, labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
+        """Add up the weighted rows of each group, giving ``[B, c, n_groups]``."""
+
+    @abstractmethod
+    def repeat(self, times: int) -> Self:
+        """Return a batch in which each member stands ``times`` times in a row."""
+
+    @abstractmethod
+    def select(self, members: Tensor) -> Self:
+        """Return the members of the batch with these indices."""
+
+    @abstractmethod
+    def to_scipy(self) -> scipy.sparse.csr_array:
+        """Return a CPU copy with no stored zeros. A batch becomes one block-diagonal matrix."""
+
+    def rmatmul(self, y: Tensor) -> Tensor:
+        """Multiply the transpose by ``y``, ``[B, n, k]``, giving ``[B, c, k]``."""
+        return self.transpose().matmul(y)
+
+    def row_sums(self) -> Tensor:
+        return self.sum_rows(self.values)
+
+    def scale_rows(self, scale: Tensor) -> Self:
+        return self.with_values(self.values * self.by_row(scale))
+
+    def to(self, dtype: torch.dtype) -> Self:
+        return self if dtype == self.dtype else self.with_values(self.values.to(dtype))
+
+
+class DenseRows(Rows):
+    """Rows stored as one ``[B, n, c]`` tensor."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+        self.shape = (values.shape[0], values.shape[1], values.shape[2])
+
+    def with_values(self, values: Tensor) -> Self:
+        return type(self)(values)
+
+    def transpose(self) -> Self:
+        return type(self)(self.values.mT)
+
+    def matmul(self, x: Tensor) -> Tensor:
+        return torch.bmm(self.values, x)
+
+    def by_row(self, x: Tensor) -> Tensor:
+        return x.unsqueeze(-1)
+
+    def sum_rows(self, entries: Tensor) -> Tensor:
+        return entries.sum(-1)
+
+    def group_sums(self, labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
+        return self.rmatmul(membership(labels, weights, n_groups))
+
+    def repeat(self, times: int) -> Self:
+        return type(self)(self.values.repeat_interleave(times, dim=0))
+
+    def select(self, members: Tensor) -> Self:
+        return type(self)(self.values[members])
+
+    def to_sparse(self) -> SparseRows:
+        """Return the same matrices without their zeros."""
+        batch, n, c = self.shape
+        row, column = self.values.flatten(0, 1).nonzero(as_tuple=True)
+        values = self.values.flatten(0, 1)[row, column]
+        return SparseRows(row_starts(row, batch * n), column + row // n * c, values, c, batch)
+
+    def to_scipy(self) -> scipy.sparse.csr_array:
+        return self.to_sparse().to_scipy()
+
+
+class _Pattern:
+    """Where the entries of a sparse matrix lie. Matrices that differ only in values share one."""
+
+    def __init__(self, indptr: Tensor, indices: Tensor, width: int) -> None:
+        self.indptr, self.indices, self.width = indptr, indices, width
+
+    @cached_property
+    def row(self) -> Tensor:
+        return torch.repeat_interleave(self.indptr.diff(), output_size=len(self.indices))
+
+    @cached_property
+    def flipped(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The transpose's ``indptr`` and ``indices``, and the order in which it lists entries."""
+        columns, order = self.indices.sort(stable=True)
+        order = order.to(self.indices.dtype)
+        return row_starts(columns, self.width), self.row.index_select(0, order), order
+
+
+class SparseRows(Rows):
+    """Rows stored as the three arrays of a CSR matrix. A batch is one block-diagonal matrix."""
+
+    def __init__(
+        self, indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int, batch: int = 1
+    ) -> None:
+        small = max(len(values), len(indptr), batch * n_columns) < 2**31
+        index_type = torch.int32 if small else torch.int64
+        self.indptr, self.indices = indptr.to(index_type), indices.to(index_type)
+        self.values = values
+        self.shape = (batch, (len(indptr) - 1) // batch, n_columns)
+        self._pattern = _Pattern(self.indptr, self.indices, batch * n_columns)
+
+    @property
+    def row_indices(self) -> Tensor:
+        """The row of every stored entry."""
+        return self._pattern.row
+
+    def with_values(self, values: Tensor) -> Self:
+        rows = type(self)(self.indptr, self.indices, values, self.shape[2], self.shape[0])
+        rows._pattern = self._pattern
+        return rows
+
+    @cached_property
+    def _transposed(self) -> Self:
+        indptr, indices, order = self._pattern.flipped
+        values = self.values.index_select(0, order)
+        return type(self)(indptr, indices, values, self.shape[1], self.shape[0])
+
+    def transpose(self) -> Self:
+        return self._transposed
+
+    def matmul(self, x: Tensor) -> Tensor:
+        # embedding_bag is several times faster than a CSR product, and repeatable on CUDA.
+        product = embedding_bag(
+            self.indices,
+            x.flatten(0, 1).contiguous(),
+            self.indptr,
+            mode="sum",
+            per_sample_weights=self.values,
+            include_last_offset=True,
+        )
+        return product.view(self.shape[0], self.shape[1], x.shape[-1])
+
+    def by_row(self, x: Tensor) -> Tensor:
+        return x.flatten().index_select(0, self.row_indices)
+
+    def sum_rows(self, entries: Tensor) -> Tensor:
+        sums = torch.segment_reduce(entries, "sum", offsets=self.indptr, unsafe=True)
+        return sums.view(self.shape[:2])
+
+    def group_sums(self, labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
+        batch, _, c = self.shape
+        if self.dtype == torch.float32 or self.device.type != "cpu":
+            return self.rmatmul(membership(labels, weights, n_groups))
+        # float64 has no fast product on the CPU. On CUDA a scatter would not be repeatable.
+        cells = self.by_row(labels).add_(self.indices, alpha=n_groups)
+        sums = self.values.new_zeros(batch * c * n_groups)
+        sums.scatter_add_(0, cells, self.by_row(weights).mul_(self.values))
+        return sums.view(batch, c, n_groups)
+
+    def repeat(self, times: int) -> Self:
+        members = torch.arange(self.shape[0], device=self.device)
+        return self.select(members.repeat_interleave(times))
+
+    def select(self, members: Tensor) -> Self:
+        _, n, c = self.shape
+        lengths = self.indptr.diff().view(-1, n)[members]
+        indptr = torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))
+        place = torch.repeat_interleave(lengths.sum(1))
+        entries = torch.arange(len(place), device=self.device)
+        entries += (self.indptr[members * n] - indptr[:-1:n])[place]
+        indices = self.indices[entries] % c + place * c
+        return type(self)(indptr, indices, self.values[entries], c, len(members))
+
+    def to_scipy(self) -> scipy.sparse.csr_array:
+        batch, n, c = self.shape
+        arrays = tuple(x.cpu().numpy() for x in (self.values, self.indices, self.indptr))
+        matrix = scipy.sparse.csr_array(arrays, shape=(batch * n, batch * c), copy=True)
+        matrix.eliminate_zeros()
+        return matrix
+
+
+def row_starts(sorted_rows: Tensor, n_rows: int) -> Tensor:
+    """Return the CSR ``indptr`` of entries whose rows are listed in order."""
+    rows = torch.arange(n_rows + 1, dtype=sorted_rows.dtype, device=sorted_rows.device)
+    return torch.searchsorted(sorted_rows.contiguous(), rows)
+
+
+def membership(labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
+    """Return ``[..., n, n_groups]`` with each state's weight in its group's column."""
+    table = weights.new_zeros(*labels.shape, n_groups)
+    return table.scatter_(-1, labels.unsqueeze(-1), weights.unsqueeze(-1))

@@ -1,0 +1,210 @@
+"""Turn what users pass into checked ``Rows``. Errors name the entry and the way out."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from voi_torch.chains.rows import DenseRows, Rows, SparseRows, row_starts
+
+MAX_STATES = 2**26
+_NEGATIVE_SLACK = 1e-6
+_SUM_SLACK = 1e-3
+_ROUNDED_SUM_SLACK = 0.04
+
+
+def as_float_tensor(data: Any, name: str) -> Tensor:
+    """Return dense ``data`` as float32 if it has 32 bits or fewer of float, else as float64.
+
+    The result may share memory with ``data``.
+    """
+    if isinstance(data, Tensor):
+        if data.is_complex():
+            raise TypeError(f"{name} must be real, but has dtype {data.dtype}. Pass its .real.")
+        narrow = data.is_floating_point() and data.dtype != torch.float64
+        return data.detach().to(torch.float32 if narrow else torch.float64)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged. Give every row the same length.") from error
+    dtype = _float_type(array.dtype, name)
+    return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+
+
+def read_transitions(transitions: Any) -> tuple[Rows, torch.Size]:
+    """Check a row-stochastic matrix and return a renormalised copy with its batch shape.
+
+    Rounding is forgiven: an entry down to -1e-6 counts as zero, and a row may miss 1 by 0.001, or
+    by as much as rounding its entries to two, three or four decimals explains (at most 0.04).
+    """
+    rows, batch_shape, sums = _read(transitions, "The transition matrix")
+    if (sums - 1).abs().max() > _SUM_SLACK:
+        narrow = isinstance(transitions, Tensor) and transitions.dtype == torch.bfloat16
+        _check_row_sums(rows, sums, batch_shape, 2**-7 if narrow else _SUM_SLACK)
+    return rows.scale_rows(sums.reciprocal()), batch_shape
+
+
+def read_counts(counts: Any) -> tuple[Rows, torch.Size]:
+    """Check a matrix of counts or link weights. The result may share memory with the input."""
+    rows, batch_shape, sums = _read(counts, "The count matrix")
+    empty = sums.sum(-1) == 0
+    if empty.any():
+        where = _member(int(empty.nonzero()[0]), batch_shape)
+        raise ValueError(f"The count matrix{where} is all zeros. Count some transitions first.")
+    return rows, batch_shape
+
+
+def read_weights(
+    weights: Any, rows: Rows, batch_shape: torch.Size, name: str = "weights"
+) -> Tensor:
+    """Check one weight per state and return them as ``[B, n]``, summing to 1."""
+    n = rows.shape[1]
+    values = as_float_tensor(weights, name).to(rows.device)
+    if values.shape not in ((n,), (*batch_shape, n)):
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}. Pass one per state: {(*batch_shape, n)}."
+        )
+    bad = ~values.isfinite() | (values < -1e-9 * values.amax(-1, keepdim=True).abs())
+    if bad.any():
+        index = bad.nonzero()[0].tolist()
+        raise ValueError(
+            f"{name}{index} is {values[tuple(index)]:g}. Pass finite values of at least 0."
+        )
+    values = values.double().clamp(min=0)
+    total = values.sum(-1, keepdim=True)
+    if (total == 0).any():
+        raise ValueError(f"{name} is all zeros. Give some state a positive value.")
+    return (values / total).to(rows.dtype).expand(*batch_shape, n).reshape(-1, n)
+
+
+def _float_type(dtype: np.dtype[Any], name: str) -> type[np.floating[Any]]:
+    if dtype.kind not in "biuf":
+        raise TypeError(
+            f"{name} must hold real numbers, but has dtype {dtype}. "
+            "Pass a tensor, an array, nested lists of numbers or one sparse matrix."
+        )
+    return np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64
+
+
+def _read(matrix: Any, name: str) -> tuple[Rows, torch.Size, Tensor]:
+    """Return finite, non-negative, square rows with their batch shape and sums."""
+    rows: Rows
+    if scipy.sparse.issparse(matrix) or (
+        isinstance(matrix, Tensor) and matrix.layout != torch.strided
+    ):
+        _check_shape(tuple(matrix.shape), name)
+        if matrix.ndim > 2:
+            raise ValueError(
+                f"{name} is sparse with shape {tuple(matrix.shape)}. "
+                "Pass sparse matrices one at a time, or a dense batch."
+            )
+        rows, batch_shape = _read_sparse(matrix, name), torch.Size()
+    else:
+        dense = as_float_tensor(matrix, name)
+        _check_shape(tuple(dense.shape), name)
+        rows, batch_shape = DenseRows(dense.reshape(-1, *dense.shape[-2:])), dense.shape[:-2]
+
+    sums = rows.row_sums()
+    lowest = float(rows.values.min()) if rows.n_entries else 0.0
+    if not (lowest >= -_NEGATIVE_SLACK and sums.sum().isfinite()):
+        raise ValueError(_describe_bad_entry(rows, batch_shape, name))
+    if lowest < 0:
+        rows = rows.with_values(rows.values.clamp(min=0))
+        sums = rows.row_sums()
+    if lowest <= 0 and isinstance(rows, SparseRows):
+        kept = rows.values > 0
+        indptr = row_starts(rows.row_indices[kept], rows.shape[1])
+        rows = SparseRows(indptr, rows.indices[kept], rows.values[kept], rows.shape[2])
+    return rows, batch_shape, sums
+
+
+def _read_sparse(matrix: Any, name: str) -> SparseRows:
+    n = matrix.shape[0]
+    if isinstance(matrix, Tensor):
+        coo = matrix.detach().to_sparse_coo()
+        coo = coo.to(as_float_tensor(coo._values()[:0], name).dtype).coalesce()
+        if coo.dense_dim():
+            raise ValueError(f"{name} is sparse along one axis only. Pass its .to_sparse(2).")
+        row, column = coo.indices()
+        return SparseRows(row_starts(row, n), column.clone(), coo.values(), n)
+    # Cast first: duplicate entries of a narrow integer type would overflow as they are added.
+    dtype = _float_type(matrix.dtype, name)
+    csr = matrix if matrix.format == "csr" else matrix.astype(dtype, copy=False).tocsr()
+    values = np.require(csr.data, dtype, ["C", "W"])
+    csr = scipy.sparse.csr_array((values, csr.indices.copy(), csr.indptr.copy()), shape=(n, n))
+    if not csr.has_canonical_format:
+        csr.data = csr.data.copy()
+        csr.sum_duplicates()
+    return SparseRows(*map(torch.from_numpy, (csr.indptr, csr.indices, csr.data)), n)  # type: ignore[call-arg,arg-type]
+
+
+def _check_shape(shape: tuple[int, ...], name: str) -> None:
+    if len(shape) < 2 or shape[-1] != shape[-2]:
+        raise ValueError(
+            f"{name} must be square, [..., n, n], but has shape {shape}. Give every state a row "
+            "and a column. For an MDP's [n, actions, n], use TabularMDP or StateAbstraction."
+        )
+    if 0 in shape:
+        raise ValueError(f"{name} is empty, with shape {shape}. Pass at least one state.")
+    if shape[-1] > MAX_STATES:
+        raise ValueError(
+            f"{name} has {shape[-1]:,} states, past the limit of {MAX_STATES:,}. "
+            "Renumber the states that occur."
+        )
+
+
+def _member(member: int, batch_shape: torch.Size) -> str:
+    if not batch_shape:
+        return ""
+    return f" at batch index {[int(i) for i in np.unravel_index(member, batch_shape)]}"
+
+
+def _describe_bad_entry(rows: Rows, batch_shape: torch.Size, name: str) -> str:
+    values = rows.values.flatten()
+    bad = (~values.isfinite() | (values < -_NEGATIVE_SLACK)).nonzero()
+    if not len(bad):
+        return f"{name} has a sum that overflows {rows.dtype}. Scale it down."
+    entry = int(bad[0])
+    if isinstance(rows, SparseRows):
+        member, row, column = 0, int(rows.row_indices[entry]), int(rows.indices[entry])
+    else:
+        member, row, column = (int(i) for i in np.unravel_index(entry, rows.shape))
+    value = float(values[entry])
+    where = f"{name}{_member(member, batch_shape)} has"
+    if np.isnan(value):
+        return (
+            f"{where} NaN at entry ({row}, {column}). If it comes from dividing a row of zero "
+            "counts by its sum, pass the counts themselves to aggregate, with counts=True."
+        )
+    kind = "a negative" if value < 0 else "an infinite"
+    return (
+        f"{where} {kind} entry ({row}, {column}): {value:g}. Entries must be finite and at "
+        "least 0. For a rate matrix Q, pass the matrix exponential of Q times the time step."
+    )
+
+
+def _check_row_sums(rows: Rows, sums: Tensor, batch_shape: torch.Size, least: float) -> None:
+    slack = torch.full_like(sums, least)
+    n_positive = rows.sum_rows((rows.values > 0).to(rows.dtype))
+    for decimals in (2, 3, 4):
+        scaled = rows.values * 10**decimals
+        rounded = rows.sum_rows(((scaled - scaled.round()).abs() > 1e-3).to(rows.dtype)) == 0
+        explained = (0.499 * 10**-decimals * n_positive).clamp(max=_ROUNDED_SUM_SLACK)
+        slack = slack.maximum(explained * rounded)
+    bad = ((sums - 1).abs() > slack).nonzero()
+    if not len(bad):
+        return
+    member, row = bad[0].tolist()
+    columns = rows.rmatmul(torch.ones_like(sums).unsqueeze(-1))[member]
+    if (columns - 1).abs().max() <= 0.02:
+        way_out = "Its columns sum to 1: transpose it, so that each row is a 'from' state."
+    elif sums[member, row] == 0:
+        way_out = "Put a 1 on its diagonal if the state absorbs, or pass counts=True to aggregate."
+    else:
+        way_out = "Correct the row or, if these are counts, pass counts=True to aggregate."
+    raise ValueError(
+        f"The transition matrix{_member(member, batch_shape)} is not stochastic: "
+        f"row {row} sums to {sums[member, row]:.6g}, not 1. {way_out}"
+    )
