@@ -1,0 +1,220 @@
+"""Policy evaluation and policy iteration, on float64 NumPy arrays.
+
+A model is a matrix ``[n * A, n]`` of the probabilities of moving on without terminating, with
+rewards ``[n, A]``. No one method suits every model, so evaluation starts with the cheapest and
+moves on when it sees slow progress.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import scipy.sparse as sp
+
+from voi_torch.chains.linear import (
+    Csr,
+    bicgstab,
+    entry_rows,
+    factorize,
+    steps_worth_a_factorization,
+)
+
+Matrix = Csr | np.ndarray
+
+_ROUNDING = 16 * np.finfo(np.float64).eps
+_DIRECT_STATES = 64  # Up to here one dense solve costs less than a few sweeps.
+_MAX_ROUNDS = 100_000
+
+
+def _backup(matrix: Matrix, rewards: np.ndarray, discount: float, values: np.ndarray) -> np.ndarray:
+    """Return ``rewards + discount * matrix @ values``."""
+    if isinstance(matrix, Csr):
+        return matrix.add_product(discount * values, rewards.copy())
+    return rewards + matrix @ (discount * values)
+
+
+def _follow(chain: Csr, rewards: np.ndarray, discount: float) -> np.ndarray:
+    """Evaluate a chain with at most one successor a state, doubling the horizon at each step."""
+    moves = chain.indptr[1:] > chain.indptr[:-1]
+    successor, factor = np.zeros(len(rewards), dtype=np.intp), np.zeros(len(rewards))
+    successor[moves], factor[moves] = chain.indices, discount * chain.data
+    values = rewards.copy()
+    while factor.max() > 1e-17:
+        values += factor * values.take(successor)
+        factor *= factor.take(successor)
+        successor = successor.take(successor)
+    return values
+
+
+def _gauss_seidel(
+    chain: Csr, rewards: np.ndarray, discount: float, order: np.ndarray
+) -> tuple[Callable[[np.ndarray, np.ndarray], np.ndarray], np.ndarray]:
+    """Return a sweep ``(source, values) -> values`` over the states in ``order``, and its source.
+
+    Both vectors are in that order. Self-loops are solved exactly.
+    """
+    n = len(order)
+    rank = np.empty(n, dtype=chain.indptr.dtype)
+    rank[order] = np.arange(n, dtype=rank.dtype)
+    rows = chain.take(order)
+    lengths = rows.indptr[1:] - rows.indptr[:-1]
+    columns, owners = rank.take(rows.indices), entry_rows(rows)
+    loops = (columns == owners).nonzero()[0]
+    scale = 1 / (1 - discount * np.bincount(owners.take(loops), rows.data.take(loops), n))
+    data = rows.data * (discount * scale).repeat(lengths)
+    lower = Csr(rows.indptr, columns, data * (columns < owners), n)
+    upper = Csr(rows.indptr, columns, data * (columns > owners), n)
+
+    def sweep(source: np.ndarray, values: np.ndarray) -> np.ndarray:
+        out = upper.add_product(values, source.copy())
+        return lower.add_product(out, out)
+
+    return sweep, rewards.take(order) * scale
+
+
+class Evaluator:
+    """Solves ``v = r + discount * P v`` for a run of similar chains, remembering what was slow."""
+
+    def __init__(self, discount: float, terminates: bool) -> None:
+        self.discount, self.terminates = discount, terminates
+        self.mixes_fast = True
+        self.krylov_steps: int | None = None
+
+    def __call__(
+        self, chain: Matrix, rewards: np.ndarray, values: np.ndarray, tolerance: float, exact: bool
+    ) -> np.ndarray:
+        """Improve ``values`` until the residual is below ``tolerance``.
+
+        Unless ``exact``, stop early where progress is costly.
+        """
+        n = len(rewards)
+        if n <= _DIRECT_STATES:
+            return self._directly(chain, rewards)
+        if isinstance(chain, Csr) and len(chain.data) <= n and np.diff(chain.indptr).max() <= 1:
+            return _follow(chain, rewards, self.discount)
+        if self.mixes_fast:
+            iterated, self.mixes_fast = self._iterate(chain, rewards, values, tolerance)
+            if self.mixes_fast:
+                return iterated
+        if isinstance(chain, Csr):
+            return self._sweep(chain, rewards, values, tolerance, exact)
+        values, solved = bicgstab(
+            lambda v: v - chain @ (self.discount * v), rewards, values, tolerance, n // 30
+        )
+        return values if solved else self._directly(chain, rewards)
+
+    def _iterate(
+        self, chain: Matrix, rewards: np.ndarray, values: np.ndarray, tolerance: float
+    ) -> tuple[np.ndarray, bool]:
+        """Repeat the backup for as long as that converges quickly."""
+        allowed = math.inf
+        while True:
+            updated = _backup(chain, rewards, self.discount, values)
+            change, values = updated - values, updated
+            low, high = change.min(), change.max()
+            size = max(high, -low) if self.terminates else (high - low) / 2
+            if size <= tolerance:
+                break
+            if not size < allowed:
+                return values, False
+            allowed = min(0.8 * allowed, 1.2 * size)
+        if not self.terminates:
+            # What is left of the change is a constant, whose future sum is known.
+            values += (high + low) / 2 * self.discount / (1 - self.discount)
+        return values, True
+
+    def _sweep(
+        self, chain: Csr, rewards: np.ndarray, values: np.ndarray, tolerance: float, exact: bool
+    ) -> np.ndarray:
+        """Sweep from the best states to the worst, which is the way that value flows."""
+        order = (-values).argsort()
+        sweep, source = _gauss_seidel(chain, rewards, self.discount, order)
+        ordered, size = values.take(order), math.inf
+        for _ in range(8 if exact else 3):
+            for _ in range(3):
+                ordered = sweep(source, ordered)
+            previous, ordered = ordered, sweep(source, ordered)
+            last, size = size, np.abs(ordered - previous).max()
+            if size <= tolerance or size > 0.3 * last:
+                break
+        if exact and size > tolerance:
+            zeros = np.zeros(len(order))
+            system = (lambda v: v - sweep(zeros, v), sweep(source, zeros))
+            solved = False
+            if self.krylov_steps is None:
+                ordered, solved = bicgstab(*system, ordered, tolerance, 30)
+            if not solved:
+                if self.krylov_steps is None:
+                    self.krylov_steps = steps_worth_a_factorization(chain.to_scipy())
+                ordered, solved = bicgstab(*system, ordered, tolerance, 30 + self.krylov_steps)
+            if not solved:
+                return self._directly(chain, rewards)
+        values = np.empty(len(order))
+        values[order] = ordered
+        return values
+
+    def _directly(self, chain: Matrix, rewards: np.ndarray) -> np.ndarray:
+        n = len(rewards)
+        if isinstance(chain, Csr):
+            if n > _DIRECT_STATES:
+                system = sp.eye_array(n, format="csr") - self.discount * chain.to_scipy()
+                return factorize(system.T).solve(rewards, trans="T")
+            cells = entry_rows(chain) * n + chain.indices
+            chain = np.bincount(cells, chain.data, n * n).reshape(n, n)
+        return np.linalg.solve(np.eye(n) - self.discount * chain, rewards)
+
+
+def _residual_limit(values: np.ndarray, discount: float, tolerance: float) -> float:
+    """Return the Bellman residual below which the relative error is at most ``tolerance``."""
+    return max(tolerance * (1 - discount), _ROUNDING) * np.abs(values).max()
+
+
+def evaluate_chain(
+    chain: Matrix, rewards: np.ndarray, discount: float, terminates: bool, tolerance: float
+) -> np.ndarray:
+    """Return the values ``[n]`` of a chain ``[n, n]`` that pays ``rewards``."""
+    evaluate, values = Evaluator(discount, terminates), rewards
+    for _ in range(10):
+        limit = _residual_limit(values, discount, tolerance)
+        residual = np.abs(_backup(chain, rewards, discount, values) - values).max()
+        if residual <= limit:
+            break
+        # The size of the values sets the limit, and only a rough pass reveals it.
+        target = max(limit / 2, 1e-3 * residual if values is rewards else 0.0)
+        values = evaluate(chain, rewards, values, target, exact=True)
+    return values.copy()
+
+
+def optimal_q_values(
+    matrix: Matrix,
+    rewards: np.ndarray,
+    discount: float,
+    terminates: bool,
+    start: np.ndarray | None,
+    tolerance: float,
+) -> np.ndarray:
+    """Return the optimal action values ``[n, A]``, by policy iteration with rough evaluations."""
+    n, n_actions = rewards.shape
+    flat, first = rewards.ravel(), np.arange(0, n * n_actions, n_actions)
+    evaluate = Evaluator(discount, terminates)
+    values = np.zeros(n) if start is None else start
+    q = flat.copy() if start is None else _backup(matrix, flat, discount, values)
+    policy, least, stalls, n_backups = None, math.inf, 0, 0
+    for _ in range(_MAX_ROUNDS):
+        greedy = q.reshape(n, n_actions).argmax(axis=1) + first
+        best = q.take(greedy)
+        residual = np.abs(best - values).max()
+        limit = _residual_limit(best, discount, tolerance)
+        if residual <= limit:
+            return q.reshape(n, n_actions)
+        settled = policy is not None and (best - q.take(policy)).max() <= limit / 2
+        if not settled:
+            policy = greedy
+        assert policy is not None
+        stalls = 0 if residual < 0.5 * least else stalls + 1
+        least = min(least, residual)
+        chain = matrix.take(policy) if isinstance(matrix, Csr) else matrix.take(policy, axis=0)
+        target = limit / 4 if settled else max(limit / 4, 0.02 * residual)
+        values = evaluate(chain, flat.take(policy), best, target, settled or stalls % 4 == 3)
+        q = _backup(matrix, flat, discount, values)
+    raise RuntimeError("Policy iteration did not converge. Lower the discount.")
