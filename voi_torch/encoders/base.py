@@ -1,0 +1,76 @@
+"""What every encoder offers."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from voi_torch.encoders.batches import unstack
+
+MAX_STATES = 1_000_000
+
+
+class StateLimitError(RuntimeError):
+    """More distinct observations were seen than the encoder may hold."""
+
+
+class Encoder(nn.Module):
+    """Map observations to ground states ``0 .. n_states - 1``.
+
+    A subclass sets ``n_states`` and writes ``encode``. Encoding runs at every environment step,
+    so it uses Python and NumPy, not torch.
+
+    Attributes:
+        n_states: The number of ground states, or an upper limit on it.
+        adaptive: Whether a warm-up from no data may move the cells, with ``fit``.
+    """
+
+    n_states: int
+    adaptive: bool = False
+
+    @property
+    def fixed(self) -> bool:
+        """Whether an observation's state is independent of the data that is yet to come."""
+        return not self.adaptive
+
+    def encode(self, observation: Any) -> int:
+        """Return the state of one observation, or raise a ``ValueError`` that names it."""
+        raise NotImplementedError
+
+    def encode_batch(self, observations: Any) -> np.ndarray:
+        """Return the int64 states of a batch, laid out as vector environments lay it out."""
+        return np.array([self.encode(item) for item in unstack(observations)], dtype=np.int64)
+
+    def fit(self, observations: Any) -> Self:
+        """Place the cells from a batch, and keep them: a warm-up will no longer move them."""
+        self.place_cells(observations)
+        self.adaptive = False
+        return self
+
+    def place_cells(self, observations: Any) -> None:
+        """Move the cells to suit a batch. States handed out earlier lose their meaning."""
+
+    def forward(self, observations: Any) -> Tensor:
+        """Return the states of a batch as a tensor, on the device of a tensor input."""
+        if not isinstance(observations, Tensor):
+            return torch.from_numpy(self.encode_batch(observations))
+        states = self.encode_batch(observations.detach().cpu().numpy())
+        return torch.from_numpy(states).to(observations.device)
+
+    def extra_repr(self) -> str:
+        return f"n_states={self.n_states}"
+
+
+def describe(value: Any) -> str:
+    """Return a short, one-line form of an observation for an error message."""
+    with np.printoptions(threshold=12, edgeitems=2):
+        text = " ".join(repr(value).split())
+    return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+def positive_int(name: str, value: Any) -> int:
+    """Return ``value`` as an ``int``, or raise an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}.")
+    return int(value)

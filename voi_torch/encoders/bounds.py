@@ -1,0 +1,96 @@
+"""Check arrays against the shape and the limits of their space."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from voi_torch.encoders.base import describe
+
+
+class Bounds:
+    """Inclusive limits for every entry of an array of one shape.
+
+    Args:
+        low: Lower limits, of that shape.
+        high: Upper limits.
+        whole: Whether entries must be whole numbers.
+        noun: What errors call the array.
+    """
+
+    def __init__(
+        self, low: np.ndarray, high: np.ndarray, *, whole: bool, noun: str = "Observation"
+    ) -> None:
+        self.low, self.high = low, high
+        self.shape = low.shape
+        self.whole = whole
+        self.noun = noun
+        self._lowest, self._highest = low.reshape(-1, 1), high.reshape(-1, 1)
+        if not whole:
+            # Environments round their limits to float32. Finite limits also shut out infinity.
+            largest = np.finfo(np.float64).max
+            self._lowest = np.maximum(self._lowest - 1e-6 * np.abs(self._lowest), -largest)
+            self._highest = np.minimum(self._highest + 1e-6 * np.abs(self._highest), largest)
+
+    def limits(self) -> list[tuple[float, float]]:
+        """Return the lowest and highest accepted value of each entry."""
+        return list(zip(self._lowest[:, 0].tolist(), self._highest[:, 0].tolist(), strict=True))
+
+    def array(self, value: Any, batch_axes: int = 0) -> np.ndarray:
+        """Return ``value`` as a numeric array, having checked its shape."""
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError):
+            array = np.empty((), dtype=object)
+        if array.dtype.kind not in "fiub":
+            raise ValueError(f"{self.noun} {describe(value)} is not made of numbers.")
+        if array.shape[batch_axes:] != self.shape or array.ndim < batch_axes:
+            if batch_axes and array.shape == (0,):
+                return array.reshape(0, *self.shape)
+            each = "a batch with each of " if batch_axes else ""
+            raise ValueError(
+                f"{self.noun} {describe(value)} has shape {array.shape}, "
+                f"but its space needs {each}shape {self.shape}."
+            )
+        return array
+
+    def columns(self, batch: Any) -> np.ndarray:
+        """Return a checked batch as ``[entries, batch]``, in float64 unless entries are whole."""
+        array = self.array(batch, batch_axes=1)
+        # NumPy is several times quicker along a long last axis than along a short one.
+        columns = np.asarray(
+            array.reshape(len(array), self.low.size).T,
+            dtype=None if self.whole else np.float64,
+            order="C",
+        )
+        inside = self._inside(columns)
+        if np.count_nonzero(inside) != inside.size:
+            position = int(inside.all(axis=0).argmin())
+            self.reject(array[position], f" at position {position} of the batch")
+        return columns
+
+    def check(self, value: Any) -> np.ndarray:
+        """Return one checked array, flattened."""
+        flat = self.array(value).reshape(-1)
+        if not self._inside(flat[:, None]).all():
+            self.reject(value)
+        return flat
+
+    def reject(self, value: Any, where: str = "") -> NoReturn:
+        """Raise the error that names the first bad entry of ``value``."""
+        flat = self.array(value).reshape(-1)
+        at = int(self._inside(flat[:, None]).argmin())
+        index = ", ".join(map(str, np.unravel_index(at, self.shape)))
+        entry = "NaN" if np.isnan(flat[at]) else flat[at]
+        raise ValueError(
+            f"{self.noun} {describe(value)}{where} is outside its space: "
+            f"{f'entry {index}' if index else 'it'} is {entry}, not a "
+            f"{'whole' if self.whole else 'finite'} number from {self.low.flat[at]:.12g} to "
+            f"{self.high.flat[at]:.12g}. Correct the value, or declare a space that holds it."
+        )
+
+    def _inside(self, columns: np.ndarray) -> np.ndarray:
+        inside = columns >= self._lowest
+        inside &= columns <= self._highest
+        if self.whole and columns.dtype.kind == "f":
+            inside &= columns == np.floor(columns)
+        return inside

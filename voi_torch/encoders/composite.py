@@ -1,0 +1,110 @@
+"""An encoder for tuples and dicts, made of one encoder for each part."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from torch import nn
+
+from voi_torch.encoders.base import MAX_STATES, Encoder, describe
+from voi_torch.encoders.batches import stack
+from voi_torch.encoders.discrete import row_major_strides
+from voi_torch.encoders.lookup import ArrayLookupEncoder
+
+Path = tuple[str | int, ...]
+
+
+class CompositeEncoder(Encoder):
+    """Combine the states of an observation's parts.
+
+    Combinations are numbered in row-major order if there are at most ``max_states``, and as
+    they appear otherwise.
+
+    Args:
+        parts: Pairs of paths and an encoder. A path is the keys that lead to a part, such as
+            ``("goal", 0)``. An encoder with several paths gets those parts joined in one vector.
+        max_states: The limit on distinct combinations.
+    """
+
+    def __init__(
+        self, parts: Sequence[tuple[Sequence[Path], Encoder]], max_states: int = MAX_STATES
+    ) -> None:
+        super().__init__()
+        self._parts = [(list(paths), encoder) for paths, encoder in parts]
+        self.encoders = nn.ModuleList(encoder for _, encoder in parts)
+        sizes = [encoder.n_states for _, encoder in parts]
+        self.n_states = math.prod(sizes)
+        self.lookup: ArrayLookupEncoder | None = None
+        if self.n_states > max_states:
+            self.lookup = ArrayLookupEncoder(0, np.array(sizes) - 1, max_states=max_states)
+            self.n_states = self.lookup.n_states
+        else:
+            self._strides = row_major_strides(sizes)
+
+    @property
+    def adaptive(self) -> bool:
+        return any(encoder.adaptive for _, encoder in self._parts)
+
+    @adaptive.setter
+    def adaptive(self, value: bool) -> None:
+        for _, encoder in self._parts:
+            encoder.adaptive = value and encoder.adaptive
+
+    @property
+    def fixed(self) -> bool:
+        return self.lookup is None and all(encoder.fixed for _, encoder in self._parts)
+
+    def encode(self, observation: Any) -> int:
+        state, states = 0, []
+        for paths, encoder in self._parts:
+            try:
+                states.append(encoder.encode(_select(observation, paths, batched=False)))
+            except ValueError as error:
+                raise _located(error, paths) from None
+            state = state * encoder.n_states + states[-1]
+        return state if self.lookup is None else self.lookup.encode(states)
+
+    def encode_batch(self, observations: Any) -> np.ndarray:
+        if isinstance(observations, list):
+            return super().encode_batch(observations)
+        columns = []
+        for paths, encoder in self._parts:
+            try:
+                columns.append(encoder.encode_batch(_select(observations, paths, batched=True)))
+            except ValueError as error:
+                raise _located(error, paths) from None
+        states = np.stack(columns, axis=1)
+        return states @ self._strides if self.lookup is None else self.lookup.encode_batch(states)
+
+    def fit(self, observations: Any) -> Self:
+        return super().fit(stack(observations) if isinstance(observations, list) else observations)
+
+    def place_cells(self, observations: Any) -> None:
+        moving = [(paths, encoder) for paths, encoder in self._parts if encoder.adaptive]
+        for paths, encoder in moving:
+            encoder.place_cells(_select(observations, paths, batched=True))
+        if moving and self.lookup is not None:
+            self.lookup.clear()
+
+
+def _select(observation: Any, paths: list[Path], *, batched: bool) -> Any:
+    values = []
+    for path in paths:
+        value = observation
+        try:
+            for key in path:
+                value = value[key]
+        except (LookupError, TypeError):
+            raise ValueError(f"Observation {describe(observation)} has no such part.") from None
+        values.append(value)
+    if len(values) == 1:
+        return values[0]
+    return np.concatenate(
+        [np.reshape(value, (len(value), -1) if batched else -1) for value in values], axis=-1
+    )
+
+
+def _located(error: ValueError, paths: list[Path]) -> ValueError:
+    names = ", ".join("".join(f"[{key!r}]" for key in path) for path in paths)
+    return ValueError(f"In observation{names}: {error}")

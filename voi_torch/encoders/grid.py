@@ -1,0 +1,92 @@
+"""Cells of equal width along each axis."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from voi_torch.encoders.base import positive_int
+from voi_torch.encoders.continuous import ContinuousEncoder
+from voi_torch.encoders.discrete import row_major_strides
+
+_DEFAULT_CELLS = 1024
+
+
+class GridEncoder(ContinuousEncoder):
+    """Cut each axis into equal bins, and number the cells in row-major order.
+
+    Args:
+        low: Where the grid starts on each axis. May be infinite.
+        high: Where it ends.
+        bins: Bins for every axis, or for each. By default, as many as fit in 1,024 cells.
+        adaptive: Whether the warm-up stretches the grid over the middle 99% of what it sees.
+            By default it does so only if a limit is infinite.
+    """
+
+    _kind = "a grid"
+    _saved = ("_low", "_high")
+
+    def __init__(
+        self,
+        low: ArrayLike,
+        high: ArrayLike,
+        bins: ArrayLike | None = None,
+        *,
+        adaptive: bool | None = None,
+    ) -> None:
+        super().__init__(low, high)
+        axes = self._low.size
+        if bins is None:
+            bins = share_bins(max(_DEFAULT_CELLS, 2**axes), axes)
+        if np.size(bins) not in (1, axes):
+            raise ValueError(f"bins must be one number or {axes}, one for each axis, not {bins}.")
+        self.bins = [positive_int("bins", n) for n in np.resize(np.asarray(bins), axes).tolist()]
+        self.n_states = math.prod(self.bins)
+        if self.n_states > 2**31:
+            raise ValueError(
+                f"A grid over {axes} axes with these bins has more than 2**31 cells. "
+                "Use fewer bins, or KMeansEncoder, whose size does not depend on the axes."
+            )
+        self.adaptive = not self._bounded if adaptive is None else adaptive
+        self._bins = np.array(self.bins, dtype=np.float64)[:, None]
+        self._strides = row_major_strides(self.bins).astype(np.float64)
+
+    @property
+    def edges(self) -> list[np.ndarray]:
+        """The ``bins + 1`` edges along each axis."""
+        axes = zip(self._low, self._high, self.bins, strict=True)
+        return [np.linspace(low, high, bins + 1) for low, high, bins in axes]
+
+    @property
+    def centres(self) -> np.ndarray:
+        """The middle of each cell, ``[n_states, axes]``."""
+        middles = [(edges[1:] + edges[:-1]) / 2 for edges in self.edges]
+        return np.stack(np.meshgrid(*middles, indexing="ij"), axis=-1).reshape(self.n_states, -1)
+
+    def _layout(self) -> str:
+        return f"a grid with bins {self.bins}"
+
+    def _cells(self, columns: np.ndarray) -> np.ndarray:
+        width = np.maximum(self._high - self._low, 1e-30)[:, None]
+        position = (columns - self._low[:, None]) * (self._bins / width)
+        return grid_index(position, self._bins - 1, self._strides)
+
+    def _place(self, columns: np.ndarray) -> None:
+        self._low, self._high = np.quantile(columns, [0.005, 0.995], axis=1)
+
+
+def grid_index(position: np.ndarray, last: np.ndarray, strides: np.ndarray) -> np.ndarray:
+    """Return the cells at ``position``, ``[axes, batch]`` in bin widths, which is overwritten."""
+    np.maximum(position, 0.0, out=position)
+    np.minimum(position, last, out=position)
+    return strides.dot(np.floor(position, out=position)).astype(np.int64)
+
+
+def share_bins(cells: int, axes: int) -> list[int]:
+    """Return bin counts, as equal and as large as they can be, that give at most ``cells``."""
+    bins = [max(1, int(cells ** (1 / axes) + 1e-9))] * axes
+    for axis in range(axes):
+        if math.prod(bins) // bins[axis] * (bins[axis] + 1) > cells:
+            break
+        bins[axis] += 1
+    return bins

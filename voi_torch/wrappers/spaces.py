@@ -1,0 +1,257 @@
+"""Choose how a Gymnasium space's observations and actions become integers."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from voi_torch.encoders import (
+    ArrayLookupEncoder,
+    CompositeEncoder,
+    DiscreteEncoder,
+    Encoder,
+    FunctionEncoder,
+    GridEncoder,
+    KMeansEncoder,
+    LookupEncoder,
+    MultiDiscreteEncoder,
+)
+from voi_torch.encoders.base import MAX_STATES, describe, positive_int
+from voi_torch.encoders.batches import unstack
+from voi_torch.encoders.bounds import Bounds
+from voi_torch.encoders.composite import Path
+from voi_torch.encoders.continuous import ContinuousEncoder
+
+MAX_ACTIONS = 4096
+
+EncoderChoice = Encoder | Callable[[Any], Any] | str | None
+
+
+def make_encoder(
+    space: Space, encoder: EncoderChoice = None, *, max_states: int = MAX_STATES, seed: int = 0
+) -> Encoder:
+    """Return the encoder for one environment's observation space.
+
+    Args:
+        space: The observation space.
+        encoder: An ``Encoder``; a function of one observation; ``"grid"`` or ``"kmeans"`` for the
+            cells of real-valued parts; or ``None`` to choose from the space.
+        max_states: Larger spaces are numbered as their observations appear, up to this many.
+        seed: Seeds the placing of cells.
+    """
+    max_states = positive_int("max_states", max_states)
+    if isinstance(encoder, Encoder):
+        if isinstance(encoder, ContinuousEncoder) and isinstance(space, spaces.Box):
+            encoder.restrict(space.low, space.high)
+        return encoder
+    if callable(encoder):
+        return FunctionEncoder(encoder, max_states=max_states)
+    if encoder not in (None, "grid", "kmeans"):
+        raise ValueError(
+            f"encoder must be 'grid', 'kmeans', an Encoder or a function, not {encoder!r}."
+        )
+
+    boxes: dict[Path, spaces.Box] = {}
+    parts: list[tuple[list[Path], Encoder]] = []
+    for path, leaf in _leaves(space):
+        if isinstance(leaf, spaces.Box) and (encoder or np.issubdtype(leaf.dtype, np.floating)):
+            boxes[path] = leaf
+        else:
+            parts.append(([path], _countable_encoder(leaf, max_states)))
+    if boxes:
+        parts.append((list(boxes), _box_encoder(list(boxes.values()), encoder, seed)))
+    elif encoder:
+        raise ValueError(f"encoder={encoder!r} needs Box observations, not {space}. Leave it out.")
+    if not parts:
+        raise TypeError(f"Cannot count transitions over {space}: it is empty.")
+    return parts[0][1] if parts[0][0] == [()] else CompositeEncoder(parts, max_states)
+
+
+def _leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _leaves(part, (*path, key))
+    else:
+        yield path, space
+
+
+def _integer_limits(space: Space) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return the lowest and highest entries of a space of integers, or ``None`` for another."""
+    if isinstance(space, spaces.Discrete):
+        return np.array(int(space.start)), np.array(int(space.start) + int(space.n) - 1)
+    if isinstance(space, spaces.MultiDiscrete):
+        start = space.start.astype(np.int64)
+        return start, start + space.nvec.astype(np.int64) - 1
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape, dtype=np.int64), np.ones(space.shape, dtype=np.int64)
+    if isinstance(space, spaces.Box) and not np.issubdtype(space.dtype, np.floating):
+        return space.low, space.high
+    return None
+
+
+def _numbering(low: np.ndarray, high: np.ndarray, limit: int, noun: str) -> Any:
+    """Return an encoder of all arrays from ``low`` to ``high``, unless there are too many."""
+    sizes = high.astype(np.float64) - low + 1
+    if np.log(sizes).sum() > math.log(limit + 0.5):
+        return None
+    if not low.shape:
+        return DiscreteEncoder(int(sizes), int(low), noun=noun)
+    return MultiDiscreteEncoder(sizes.astype(np.int64), low, noun=noun)
+
+
+def _countable_encoder(space: Space, max_states: int) -> Encoder:
+    if limits := _integer_limits(space):
+        return _numbering(*limits, max_states, "Observation") or ArrayLookupEncoder(
+            *limits, dtype=np.dtype(space.dtype), max_states=max_states
+        )
+    if space.dtype is not None and space.dtype.kind == "U":
+        return LookupEncoder(max_states, space.contains)
+    raise TypeError(
+        f"Cannot count transitions over {describe(space)}. Pass encoder=, a function that turns "
+        "an observation into a number, a string or a tuple."
+    )
+
+
+def _box_encoder(boxes: list[spaces.Box], kind: str | None, seed: int) -> Encoder:
+    low, high = boxes[0].low, boxes[0].high
+    if len(boxes) > 1:
+        low = np.concatenate([box.low.ravel() for box in boxes])
+        high = np.concatenate([box.high.ravel() for box in boxes])
+    encoder: ContinuousEncoder
+    if kind == "kmeans" or (kind is None and low.size > 8):
+        encoder = KMeansEncoder(low, high, seed=seed)
+    else:
+        encoder = GridEncoder(low, high, adaptive=True)
+    encoder.restrict(low, high)
+    return encoder
+
+
+def make_actions(space: Space, action_bins: int | None = None, *, seed: int = 0) -> "Actions":
+    """Return the numbering of one environment's actions.
+
+    Args:
+        space: The action space.
+        action_bins: For a real-valued ``Box``, the number of evenly spaced levels on each axis.
+            1 ignores actions, whatever the space.
+        seed: Seeds the actions that the warm-up draws when actions are ignored.
+    """
+    if action_bins is not None and positive_int("action_bins", action_bins) == 1:
+        return IgnoredActions(space, seed)
+    way_out = "action_bins=1 to ignore actions (best with objective='dynamics')"
+    if limits := _integer_limits(space):
+        if action_bins is not None:
+            raise ValueError(f"{space} is already discrete: leave action_bins out.")
+        numbering = _numbering(*limits, MAX_ACTIONS, "Action")
+        make = DiscreteActions if isinstance(space, spaces.Discrete) else Actions
+    elif isinstance(space, spaces.Box) and space.is_bounded():
+        if action_bins is None:
+            raise TypeError(
+                f"Cannot count the continuous actions of {space}. Pass action_bins=5 to count "
+                f"each as the nearest of 5 levels an axis, or {way_out}."
+            )
+        last = np.where(space.high > space.low, action_bins - 1, 0)
+        numbering = _numbering(np.zeros_like(last), last, MAX_ACTIONS, "Action")
+        make = BinnedActions
+    else:
+        raise TypeError(
+            f"Cannot count the actions of {describe(space)}. Use a discrete space or a Box with "
+            f"finite limits, or pass {way_out}."
+        )
+    if numbering is None:
+        raise ValueError(
+            f"{describe(space)} gives more than {MAX_ACTIONS:,} distinct actions. "
+            f"Use fewer, or pass {way_out}."
+        )
+    return make(space, numbering)
+
+
+class Actions:
+    """Number the members of an integer action space from 0 to ``n_actions - 1``."""
+
+    def __init__(self, space: Space, numbering: MultiDiscreteEncoder) -> None:
+        self.space = space
+        self.n_actions = numbering.n_states
+        self._numbering = numbering
+
+    def index(self, action: Any) -> int:
+        """Return an action's number, or raise a ``ValueError`` that names it."""
+        return self._numbering.encode(action)
+
+    def indices(self, actions: Any) -> np.ndarray:
+        """Return the numbers of a batch of actions."""
+        return self._numbering.encode_batch(actions)
+
+    def action(self, index: int) -> Any:
+        """Return the action with this number, in the form that the environment takes."""
+        return self.actions(np.array([index]))[0, ...]
+
+    def actions(self, indices: np.ndarray) -> Any:
+        """Return the batch of actions with these numbers."""
+        return self._numbering.decode(indices).astype(self.space.dtype)
+
+
+class DiscreteActions(Actions):
+    """Actions of a ``Discrete`` space, as Python integers."""
+
+    def __init__(self, space: Space, numbering: MultiDiscreteEncoder) -> None:
+        super().__init__(space, numbering)
+        self.start = int(numbering.decode(0))
+
+    def action(self, index: int) -> int:
+        return int(index) + self.start
+
+    def actions(self, indices: np.ndarray) -> np.ndarray:
+        return (np.asarray(indices) + self.start).astype(self.space.dtype, copy=False)
+
+
+class BinnedActions(Actions):
+    """Count a real action as the nearest of evenly spaced levels, which include both limits."""
+
+    def __init__(self, space: Any, numbering: MultiDiscreteEncoder) -> None:
+        super().__init__(space, numbering)
+        self._last = numbering.decode(self.n_actions - 1)
+        self._low, self._high = space.low.astype(np.float64), space.high.astype(np.float64)
+        self._spacing = np.where(self._last, self._high - self._low, 1) / np.maximum(self._last, 1)
+        # Gaussian policies overshoot and environments clip, so only non-finite values are bad.
+        unlimited = np.full(space.shape, np.inf)
+        self._finite = Bounds(-unlimited, unlimited, whole=False, noun="Action")
+
+    def index(self, action: Any) -> int:
+        return super().index(self._levels(self._finite.check(action).reshape(self._low.shape)))
+
+    def indices(self, actions: Any) -> np.ndarray:
+        rows = self._finite.columns(actions).T
+        return super().indices(self._levels(rows.reshape(-1, *self._low.shape)))
+
+    def actions(self, indices: np.ndarray) -> np.ndarray:
+        values = self._low + self._numbering.decode(indices) * self._spacing
+        return np.minimum(values, self._high).astype(self.space.dtype)
+
+    def _levels(self, actions: np.ndarray) -> np.ndarray:
+        levels = np.rint((actions - self._low) / self._spacing)
+        return np.minimum(np.maximum(levels, 0), self._last).astype(np.int64)
+
+
+class IgnoredActions(Actions):
+    """Count every action as the same one. Playing it draws an action at random."""
+
+    def __init__(self, space: Space, seed: int) -> None:
+        super().__init__(copy.deepcopy(space), DiscreteEncoder(1))
+        self.space.seed(seed)
+
+    def index(self, action: Any) -> int:
+        return 0
+
+    def indices(self, actions: Any) -> np.ndarray:
+        return np.zeros(len(unstack(actions)), dtype=np.int64)
+
+    def action(self, index: int) -> Any:
+        return self.space.sample()
+
+    def actions(self, indices: np.ndarray) -> Any:
+        samples = [self.space.sample() for _ in indices]
+        return concatenate(self.space, samples, create_empty_array(self.space, len(samples)))
