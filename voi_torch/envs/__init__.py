@@ -1,0 +1,40 @@
+"""Small environments with known models. Importing this registers them under ``voi_torch/``."""
+
+import gymnasium as gym
+
+from voi_torch.envs.block import BlockMDP
+from voi_torch.envs.distractor import AddDistractor
+from voi_torch.envs.maze import FourRooms, GridWorld, Maze
+from voi_torch.envs.scoring import Scorer, ground_mdp
+from voi_torch.envs.tabular import TabularEnv
+
+__all__ = [
+    "AddDistractor",
+    "BlockMDP",
+    "FourRooms",
+    "GridWorld",
+    "Maze",
+    "Scorer",
+    "TabularEnv",
+    "ground_mdp",
+]
+
+gym.register("voi_torch/BlockMDP-v0", "voi_torch.envs:BlockMDP", max_episode_steps=100)
+gym.register(
+    "voi_torch/NoisyBlockMDP-v0",
+    "voi_torch.envs:BlockMDP",
+    max_episode_steps=100,
+    kwargs={"n_hidden": 20, "n_actions": 6, "n_emissions": 150, "reward_noise": 0.5},
+)
+gym.register("voi_torch/FourRooms-v0", "voi_torch.envs:FourRooms", max_episode_steps=500)
+gym.register("voi_torch/Maze-v0", "voi_torch.envs:Maze", max_episode_steps=200)
+gym.register(
+    "voi_torch/NoisyMaze-v0", "voi_torch.envs.distractor:distracted_maze", max_episode_steps=200
+)
+gym.register(
+    "voi_torch/DriftingMaze-v0",
+    "voi_torch.envs.distractor:distracted_maze",
+    max_episode_steps=200,
+    kwargs={"drift": 0.1},
+)
+gym.register("voi_torch/Tabular-v0", "voi_torch.envs:TabularEnv", max_episode_steps=1000)
