@@ -33,17 +33,64 @@ def _backup(matrix: Matrix, rewards: np.ndarray, discount: float, values: np.nda
     return rewards + matrix @ (discount * values)
 
 
+def _best(q: np.ndarray, n_actions: int) -> np.ndarray:
+    """Return each state's largest action value. NumPy is slow to reduce a short last axis."""
+    if n_actions > 16:
+        return q.reshape(-1, n_actions).max(axis=1)
+    best = q[::n_actions].copy()
+    for action in range(1, n_actions):
+        np.maximum(best, q[action::n_actions], out=best)
+    return best
+
+
+def _is_deterministic(matrix: Csr) -> bool:
+    indptr = matrix.indptr
+    return len(matrix.data) < len(indptr) and (indptr[1:] - indptr[:-1]).max() <= 1
+
+
+def _successors(matrix: Csr, discount: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's one successor and its discounted probability, which may be 0."""
+    moves = matrix.indptr[1:] > matrix.indptr[:-1]
+    successor, factor = np.zeros(len(moves), dtype=np.intp), np.zeros(len(moves))
+    successor[moves], factor[moves] = matrix.indices, discount * matrix.data
+    return successor, factor
+
+
 def _follow(chain: Csr, rewards: np.ndarray, discount: float) -> np.ndarray:
     """Evaluate a chain with at most one successor a state, doubling the horizon at each step."""
-    moves = chain.indptr[1:] > chain.indptr[:-1]
-    successor, factor = np.zeros(len(rewards), dtype=np.intp), np.zeros(len(rewards))
-    successor[moves], factor[moves] = chain.indices, discount * chain.data
+    successor, factor = _successors(chain, discount)
     values = rewards.copy()
     while factor.max() > 1e-17:
         values += factor * values.take(successor)
         factor *= factor.take(successor)
         successor = successor.take(successor)
     return values
+
+
+def _back_up_deterministic(
+    matrix: Csr, rewards: np.ndarray, discount: float
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a burst of value iteration for a model with at most one successor a pair.
+
+    There, news of a reward travels one step a backup, however well policies are evaluated.
+    """
+    n, n_actions = rewards.shape
+    successor, factor, paid = (
+        table.reshape(n, n_actions).T.copy() for table in (*_successors(matrix, discount), rewards)
+    )
+
+    def burst(values: np.ndarray) -> np.ndarray:
+        for _ in range(8):
+            for _ in range(3):
+                previous, q = values, values.take(successor, mode="wrap")
+                q *= factor
+                q += paid
+                values = np.maximum.reduce(q)
+            if values.tobytes() == previous.tobytes():
+                break
+        return values
+
+    return burst
 
 
 def _gauss_seidel(
@@ -62,12 +109,14 @@ def _gauss_seidel(
     loops = (columns == owners).nonzero()[0]
     scale = 1 / (1 - discount * np.bincount(owners.take(loops), rows.data.take(loops), n))
     data = rows.data * (discount * scale).repeat(lengths)
-    lower = Csr(rows.indptr, columns, data * (columns < owners), n)
-    upper = Csr(rows.indptr, columns, data * (columns > owners), n)
+    data[loops] = 0.0
+    # One buffer holds the new values, then the old. A row reads new values of earlier states.
+    columns += (columns > owners) * rank.dtype.type(n)
+    step = Csr(rows.indptr, columns, data, 2 * n)
 
     def sweep(source: np.ndarray, values: np.ndarray) -> np.ndarray:
-        out = upper.add_product(values, source.copy())
-        return lower.add_product(out, out)
+        buffer = np.concatenate((source, values))
+        return step.add_product(buffer, buffer[:n])
 
     return sweep, rewards.take(order) * scale
 
@@ -90,7 +139,7 @@ class Evaluator:
         n = len(rewards)
         if n <= _DIRECT_STATES:
             return self._directly(chain, rewards)
-        if isinstance(chain, Csr) and len(chain.data) <= n and np.diff(chain.indptr).max() <= 1:
+        if isinstance(chain, Csr) and _is_deterministic(chain):
             return _follow(chain, rewards, self.discount)
         if self.mixes_fast:
             iterated, self.mixes_fast = self._iterate(chain, rewards, values, tolerance)
@@ -130,12 +179,19 @@ class Evaluator:
         order = (-values).argsort()
         sweep, source = _gauss_seidel(chain, rewards, self.discount, order)
         ordered, size = values.take(order), math.inf
-        for _ in range(8 if exact else 3):
-            for _ in range(3):
-                ordered = sweep(source, ordered)
-            previous, ordered = ordered, sweep(source, ordered)
-            last, size = size, np.abs(ordered - previous).max()
-            if size <= tolerance or size > 0.3 * last:
+        for _ in range(8 if exact else 5):
+            first = sweep(source, sweep(source, ordered))
+            second = sweep(source, first)
+            ordered = sweep(source, second)
+            earlier, change = second - first, ordered - second
+            last, size = size, np.abs(change).max()
+            if size <= tolerance:
+                break
+            # Once a single slow mode is left, the remaining changes are a geometric series.
+            rate = (change @ earlier) / max(earlier @ earlier, 1e-300)
+            if np.abs(change - rate * earlier).max() < (1 - rate) * size:
+                ordered += rate / (1 - rate) * change
+            elif size > 0.8 * last:
                 break
         if exact and size > tolerance:
             zeros = np.zeros(len(order))
@@ -198,8 +254,12 @@ def optimal_q_values(
     flat, first = rewards.ravel(), np.arange(0, n * n_actions, n_actions)
     evaluate = Evaluator(discount, terminates)
     values = np.zeros(n) if start is None else start
-    q = flat.copy() if start is None else _backup(matrix, flat, discount, values)
-    policy, least, stalls, n_backups = None, math.inf, 0, 0
+    burst = None
+    if isinstance(matrix, Csr) and _is_deterministic(matrix):
+        burst = _back_up_deterministic(matrix, rewards, discount)
+        values = burst(values)
+    q = _backup(matrix, flat, discount, values) if values.any() else flat.copy()
+    policy, least, stalls = None, math.inf, 0
     for _ in range(_MAX_ROUNDS):
         greedy = q.reshape(n, n_actions).argmax(axis=1) + first
         best = q.take(greedy)
@@ -215,6 +275,11 @@ def optimal_q_values(
         least = min(least, residual)
         chain = matrix.take(policy) if isinstance(matrix, Csr) else matrix.take(policy, axis=0)
         target = limit / 4 if settled else max(limit / 4, 0.02 * residual)
-        values = evaluate(chain, flat.take(policy), best, target, settled or stalls % 4 == 3)
+        values = evaluate(chain, flat.take(policy), best, target, settled or stalls % 8 == 7)
+        if burst is not None and not settled:
+            values = burst(values)
+        elif not (evaluate.mixes_fast or settled):
+            for _ in range(2):
+                values = _best(_backup(matrix, flat, discount, values), n_actions)
         q = _backup(matrix, flat, discount, values)
     raise RuntimeError("Policy iteration did not converge. Lower the discount.")

@@ -8,25 +8,12 @@ import scipy.sparse as sp
 import torch
 
 from voi_torch.chains.linear import entry_rows
+from voi_torch.chains.states import read_states, to_numpy
 
 Table = np.ndarray | sp.csr_array
 
 _NEGATIVE_SLACK = 1e-7
 _SUM_SLACK = 5e-3
-
-
-def to_numpy(array: Any, name: str) -> np.ndarray:
-    """Return a dense array of real numbers, sharing memory where that is possible."""
-    if isinstance(array, torch.Tensor):
-        array = array.detach().cpu().to_dense()
-        return (array.float() if array.dtype == torch.bfloat16 else array).numpy()
-    try:
-        result = np.asarray(array.toarray() if sp.issparse(array) else array)
-    except ValueError as error:
-        raise ValueError(f"{name} has rows of different lengths. Pass a full table.") from error
-    if result.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers, but holds {result.dtype}.")
-    return result
 
 
 def _is_sparse(array: Any) -> bool:
@@ -166,24 +153,11 @@ def read_weights(weights: Any, name: str, n: int) -> np.ndarray:
     return values / values.sum()
 
 
-def read_indices(indices: Any, name: str, limit: int | None = None) -> np.ndarray:
-    """Return whole numbers in ``0..limit - 1`` as int64."""
-    values = to_numpy(indices, name)
-    valid = (values >= 0) & (values < (np.inf if limit is None else limit))
-    if values.dtype.kind == "f":
-        valid &= values == np.floor(values)
-    if not valid.all():
-        at = int(valid.argmin())
-        allowed = "from 0 up" if limit is None else f"from 0 to {limit - 1}"
-        raise ValueError(f"{name}[{at}] is {values.flat[at]}. Use whole numbers {allowed}.")
-    return values.astype(np.int64, copy=False)
-
-
 def read_policy(policy: Any, n: int, n_actions: int) -> np.ndarray:
     """Return actions ``[n]``, or their probabilities ``[n, A]``."""
     values = to_numpy(policy, "policy")
     if values.shape == (n,):
-        return read_indices(values, "policy", n_actions)
+        return read_states(values, "policy", n_actions)
     if values.shape != (n, n_actions):
         raise ValueError(
             f"policy has shape {values.shape}. Pass actions ({n},) or their probabilities "

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.linear import Csr
+from voi_torch.chains.states import read_states, to_numpy
 from voi_torch.mdp import tables
 from voi_torch.mdp.bellman import Matrix, evaluate_chain, optimal_q_values
 
@@ -137,7 +138,7 @@ class TabularMDP:
         """
         discount = _read_discount(discount)
         if values is not None:
-            values = tables.to_numpy(values, "values").astype(np.float64)
+            values = to_numpy(values, "values").astype(np.float64)
             if values.shape != (self.n_states,) or not np.isfinite(values).all():
                 raise ValueError(f"values must be {self.n_states} finite numbers, one a state.")
         q = optimal_q_values(
@@ -177,13 +178,13 @@ class TabularMDP:
             policy: ``[m, ...]``, where ``m`` is this model's number of states.
             labels: The group of each ground state, ``[n]``.
         """
-        table = tables.to_numpy(policy, "policy")
+        table = to_numpy(policy, "policy")
         if table.shape[:1] != (self.n_states,):
             raise ValueError(
                 f"policy has shape {table.shape}, but this model has {self.n_states} states. "
                 "Call lift on the reduced model that the policy belongs to."
             )
-        return self._tensor(table[tables.read_indices(labels, "labels", self.n_states)])
+        return self._tensor(table[read_states(labels, "labels", self.n_states)])
 
     def reduce(self, labels: Any, weights: Any = None, n_groups: int | None = None) -> "TabularMDP":
         """Return the MDP over groups, in which each group is the weighted mean of its states.
@@ -198,7 +199,7 @@ class TabularMDP:
             n_groups: The number of states of the result. By default the largest label plus 1.
         """
         n, n_actions = self.n_states, self.n_actions
-        labels = tables.read_indices(labels, "labels", n_groups)
+        labels = read_states(labels, "labels", n_groups)
         if labels.shape != (n,):
             raise ValueError(f"labels has shape {labels.shape}. Pass one group a state: ({n},).")
         m = int(labels.max()) + 1 if n_groups is None else n_groups

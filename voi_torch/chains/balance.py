@@ -1,0 +1,201 @@
+"""Choose a way to solve the balance equations of one large chain with no transient states.
+
+Iteration is quick on chains that mix quickly, where factors would be dense. Factors stay sparse on
+rings and grids, where iteration crawls. ``rates`` and ``roots`` are as in ``elimination``.
+"""
+
+import warnings
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from scipy.sparse.csgraph import dijkstra
+
+from voi_torch.chains.elimination import (
+    censor,
+    normalise,
+    normalise_logs,
+    solve_by_gth,
+    solve_by_lu,
+    solve_dense,
+    without_loops,
+)
+from voi_torch.chains.linear import bicgstab, entry_rows, steps_worth_a_factorization
+from voi_torch.chains.structure import find_classes, search_from, sum_to_roots
+
+_DENSE_STATES = 200
+_QUICK_STEPS = 40
+_MAX_STEPS = 3000
+_MAX_FACTOR_WORK = 3e10  # In steps times entries: a few minutes.
+_WEAK_LINK = 1e-3
+
+
+def solve_sparse(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray:
+    """Return the stationary distribution of each class, overwriting ``rates``."""
+    n = len(roots)
+    if n <= _DENSE_STATES:
+        dense = torch.from_numpy(rates.toarray()).unsqueeze(0)
+        return solve_dense(dense, torch.from_numpy(roots).unsqueeze(0))[0].numpy()
+    if not without_loops(rates).nnz:
+        return np.ones(n)
+    if (mass := _solve_reversible(rates, roots)) is not None:
+        return mass
+    mass, trusted = iterate(rates, roots, _QUICK_STEPS)
+    if trusted:
+        return mass
+    factor_steps = steps_worth_a_factorization(rates)
+    if factor_steps > 4 * _QUICK_STEPS:
+        core, kept, extend = censor(rates, only_cheap=True)
+        if len(kept) < 0.99 * n:
+            with np.errstate(divide="ignore"):
+                logs = np.log(solve_sparse(core, _roots_of(roots[kept])))
+            return normalise_logs(extend(logs), roots)
+        steps = min(factor_steps // 2, _MAX_STEPS)
+        blocks = _find_blocks(rates)
+        if blocks.max() + 1 > np.count_nonzero(roots == np.arange(n)):
+            mass, trusted = _aggregate_and_iterate(rates, roots, blocks, steps)
+        else:
+            mass, trusted = iterate(rates, roots, steps, looseness=1e2)
+        if trusted:
+            return mass
+        if factor_steps * rates.nnz > _MAX_FACTOR_WORK:
+            warnings.warn(
+                "The chain mixes too slowly to iterate and is too entangled to factorise, so its "
+                "stationary distribution is approximate.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return mass
+    # LU is most accurate when the root is visited often.
+    heaviest = np.zeros(n)
+    np.maximum.at(heaviest, roots, mass)
+    best = np.arange(n)
+    candidates = (mass == heaviest.take(roots)).nonzero()[0]
+    best[roots[candidates]] = candidates
+    exact = solve_by_lu(rates, best.take(roots))
+    return solve_by_gth(rates, roots) if exact is None else exact
+
+
+def _roots_of(labels: np.ndarray) -> np.ndarray:
+    _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def _solve_reversible(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray | None:
+    """Multiply ratios of rates along a spanning forest, if detailed balance turns out to hold."""
+    n = len(roots)
+    if not np.array_equal(np.bincount(rates.indices, minlength=n), np.diff(rates.indptr)):
+        return None
+    rates.sort_indices()
+    back = rates.T.tocsr()
+    if not np.array_equal(back.indices, rates.indices):
+        return None
+    with np.errstate(over="ignore", divide="ignore"):
+        rises = np.log(back.data / rates.data)
+    if not np.isfinite(rises).all():
+        return None
+    parents = search_from(rates, (roots == np.arange(n)).nonzero()[0])
+    sources = entry_rows(rates)
+    tree = (rates.indices == parents.take(sources)).nonzero()[0]
+    logs = sum_to_roots(parents, np.bincount(sources.take(tree), rises.take(tree), n))
+    error = np.abs(logs.take(sources) - logs.take(rates.indices) - rises).max()
+    return normalise_logs(logs, roots) if error <= 1e-13 + 4e-15 * np.abs(logs).max() else None
+
+
+class _Flows:
+    """The balance equations, in terms of the flow out of each state."""
+
+    def __init__(self, rates: sp.csr_array | np.ndarray, roots: np.ndarray) -> None:
+        self.roots, self.inflow = roots, rates.T
+        outflow = rates @ np.ones(len(roots))
+        self.alone = (outflow == 0).nonzero()[0]
+        outflow[self.alone] = 1.0
+        self.stay = 1 / outflow
+
+    def settle(
+        self, flow: np.ndarray, tolerance: float, steps: int, unit: np.ndarray | None = None
+    ) -> tuple[np.ndarray, bool]:
+        """Iterate until each imbalance is below ``tolerance``, in units of ``unit`` if given."""
+        scale = self.stay if unit is None else self.stay * unit
+
+        def imbalance(x: np.ndarray) -> np.ndarray:
+            net = self.inflow @ (x * scale)
+            if unit is not None:
+                net /= unit
+            np.subtract(x, net, out=net)
+            net[self.alone] = 0.0
+            return net
+
+        start = flow if unit is None else flow / unit
+        size = np.abs(start - imbalance(start)).max()
+        x, solved = bicgstab(imbalance, np.zeros(len(flow)), start, tolerance * size, steps)
+        return np.abs(x if unit is None else x * unit), solved
+
+    def mass(self, flow: np.ndarray) -> np.ndarray:
+        """Return probabilities. One more step makes the small ones right in relative terms."""
+        flow = self.inflow @ (flow * self.stay)
+        return normalise(np.maximum(flow, 1e-300) * self.stay, self.roots)
+
+
+def iterate(
+    rates: sp.csr_array | np.ndarray, roots: np.ndarray, steps: int, looseness: float = 1.0
+) -> tuple[np.ndarray, bool]:
+    """Return a Krylov solution, and whether it can be trusted.
+
+    A small residual proves nothing, since mass that is wrongly shared between nearly uncoupled
+    parts leaves none. A second, very uneven start must lead to the same answer.
+    """
+    flows, n = _Flows(rates, roots), len(roots)
+    flow, solved = flows.settle(np.ones(n), 1e-14 * looseness, steps)
+    mass = flows.mass(flow)
+    if not solved:
+        return mass, False
+    uneven = 1 / (np.random.default_rng(0).random(n) + 1e-3)
+    flow, solved = flows.settle(uneven, 1e-10 / looseness, steps)
+    floor = 1e-2 / np.bincount(roots).take(roots)
+    return mass, solved and bool((np.abs(flows.mass(flow) - mass) <= 1e-5 * (mass + floor)).all())
+
+
+def _find_blocks(rates: sp.csr_array) -> np.ndarray:
+    """Number the sets that only weak links leave. Other states join the set nearest downstream."""
+    sources = entry_rows(rates)
+    largest = np.zeros(rates.shape[0])
+    np.maximum.at(largest, sources, rates.data)
+    strong = rates.copy()
+    strong.data[rates.data < _WEAK_LINK * largest.take(sources)] = 0
+    strong.eliminate_zeros()
+    first, closed = find_classes(strong)
+    if not closed.all():
+        _, _, nearest = dijkstra(
+            strong.T,
+            indices=closed.nonzero()[0],
+            unweighted=True,
+            min_only=True,
+            return_predecessors=True,
+        )
+        first = first[nearest]
+    return np.unique(first, return_inverse=True)[1]
+
+
+def _aggregate_and_iterate(
+    rates: sp.csr_array, roots: np.ndarray, blocks: np.ndarray, steps: int
+) -> tuple[np.ndarray, bool]:
+    """Alternate iteration, which shapes each block, with the exact chain between the blocks."""
+    flows, n, k = _Flows(rates, roots), len(roots), blocks.max() + 1
+    members = sp.csr_array((np.ones(n), blocks, np.arange(n + 1)), shape=(n, k))
+    into_blocks, block_roots = rates @ members, np.empty(k, dtype=np.int64)
+    block_roots[blocks] = roots
+    mass, sizes = flows.stay, np.bincount(blocks)
+    for turn in range(20):
+        flow = mass / flows.stay
+        unit = (np.bincount(blocks, flow) / sizes).take(blocks)
+        tolerance = max(1e-3 ** (turn + 1), 1e-13)
+        flow, solved = flows.settle(flow, tolerance, steps, unit)
+        shape = normalise(flows.mass(flow), blocks)
+        between = (members.T @ (sp.diags_array(shape) @ into_blocks)).tocsr()
+        shares = np.maximum(solve_sparse(between, _roots_of(block_roots)), 1e-250)
+        change = np.abs(np.bincount(blocks, mass) / shares - 1).max()
+        mass = shape * shares.take(blocks)
+        if not solved or (tolerance < 1e-12 and change < 1e-9):
+            return mass, solved
+    return mass, False
