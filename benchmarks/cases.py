@@ -136,8 +136,8 @@ def grid(side: int, m: int, seed: int) -> Case:
     cells = np.random.default_rng(seed).permutation(side * side).reshape(side, side)
     padded = np.pad(cells, 1, mode="edge")
     moves = [padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]]
-    targets = np.concatenate([*moves, *[cells] * 4], axis=None).astype(np.int32)
-    sources = np.tile(cells.ravel(), 8).astype(np.int32)
+    targets = np.concatenate([*moves, cells], axis=None).astype(np.int32)
+    sources = np.tile(cells.ravel(), 5).astype(np.int32)
     return Case(scipy.sparse.csr_array((np.ones(len(sources)), (sources, targets))), m)
 
 

@@ -7,7 +7,7 @@ formula is written once: build it from ``values`` and ``by_row``, and reduce it 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Self
 
 import scipy.sparse
@@ -54,6 +54,14 @@ class Rows(ABC):
     @abstractmethod
     def sum_rows(self, entries: Tensor) -> Tensor:
         """Add up a tensor shaped like ``values`` along each row, giving ``[B, n]``."""
+
+    @abstractmethod
+    def column_maxima(self, weights: Tensor) -> Tensor:
+        """Return each column's largest entry, ``[B, c]``, with the rows scaled by ``weights``."""
+
+    @abstractmethod
+    def to_sparse(self) -> SparseRows:
+        """Return the same matrices without their zeros."""
 
     @abstractmethod
     def group_sums(self, labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
@@ -107,6 +115,12 @@ class DenseRows(Rows):
     def sum_rows(self, entries: Tensor) -> Tensor:
         return entries.sum(-1)
 
+    def column_maxima(self, weights: Tensor) -> Tensor:
+        # In slices, so that the scaled copy stays in the cache.
+        step = max(2**18 // (self.shape[0] * self.shape[2]), -(-self.shape[1] // 16))
+        parts = zip(self.values.split(step, 1), self.by_row(weights).split(step, 1), strict=True)
+        return reduce(torch.maximum, ((rows * scale).amax(1) for rows, scale in parts))
+
     def group_sums(self, labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
         return self.rmatmul(membership(labels, weights, n_groups))
 
@@ -117,7 +131,6 @@ class DenseRows(Rows):
         return type(self)(self.values[members])
 
     def to_sparse(self) -> SparseRows:
-        """Return the same matrices without their zeros."""
         batch, n, c = self.shape
         row, column = self.values.flatten(0, 1).nonzero(as_tuple=True)
         values = self.values.flatten(0, 1)[row, column]
@@ -195,6 +208,17 @@ class SparseRows(Rows):
     def sum_rows(self, entries: Tensor) -> Tensor:
         sums = torch.segment_reduce(entries, "sum", offsets=self.indptr, unsafe=True)
         return sums.view(self.shape[:2])
+
+    def column_maxima(self, weights: Tensor) -> Tensor:
+        flipped = self.transpose()
+        entries = weights.flatten().index_select(0, flipped.indices).mul_(flipped.values)
+        maxima = torch.segment_reduce(
+            entries, "max", offsets=flipped.indptr, unsafe=True, initial=0
+        )
+        return maxima.view(flipped.shape[:2])
+
+    def to_sparse(self) -> SparseRows:
+        return self
 
     def group_sums(self, labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
         batch, _, c = self.shape

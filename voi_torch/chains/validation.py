@@ -185,15 +185,20 @@ def _describe_bad_entry(rows: Rows, batch_shape: torch.Size, name: str) -> str:
     )
 
 
-def _check_row_sums(rows: Rows, sums: Tensor, batch_shape: torch.Size, least: float) -> None:
-    slack = torch.full_like(sums, least)
+def rounding_slack(rows: Rows, least: float = _SUM_SLACK) -> Tensor:
+    """Return how far each row's sum may miss 1 by rounding alone, ``[B, n]``."""
     n_positive = rows.sum_rows((rows.values > 0).to(rows.dtype))
+    slack = torch.full_like(n_positive, least)
     for decimals in (2, 3, 4):
         scaled = rows.values * 10**decimals
         rounded = rows.sum_rows(((scaled - scaled.round()).abs() > 1e-3).to(rows.dtype)) == 0
         explained = (0.499 * 10**-decimals * n_positive).clamp(max=_ROUNDED_SUM_SLACK)
         slack = slack.maximum(explained * rounded)
-    bad = ((sums - 1).abs() > slack).nonzero()
+    return slack
+
+
+def _check_row_sums(rows: Rows, sums: Tensor, batch_shape: torch.Size, least: float) -> None:
+    bad = ((sums - 1).abs() > rounding_slack(rows, least)).nonzero()
     if not len(bad):
         return
     member, row = bad[0].tolist()

@@ -1,0 +1,116 @@
+"""Splitting and merging whole groups."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from voi_torch.chains.rows import membership
+from voi_torch.solver.problem import Groups, Problem, group_totals, total
+from voi_torch.solver.schedule import noise
+from voi_torch.solver.terms import floored, own
+
+
+class Splits(NamedTuple):
+    """A way to cut every group in two."""
+
+    side: Tensor
+    """Whether each state leaves its group, ``[B, n]``."""
+    gain: Tensor
+    """The fall in distortion, ``[B, m]``."""
+    strength: Tensor
+    """An estimate of each group's ``1 / β_c``, ``[B, m]``."""
+
+
+def propose_splits(
+    problem: Problem, labels: Tensor, n_groups: int, seed: int, n_steps: int = 6, n_updates: int = 2
+) -> Splits:
+    """Cut all groups at once along their top singular vectors, then run two-group updates."""
+    weights, m = problem.weights, n_groups
+    groups = problem.gather(labels, m)
+    respond = problem.linearise(groups)
+    direction = noise(weights, (problem.n_states,), seed, stream=3).sub_(0.5).expand_as(weights)
+    for _ in range(n_steps):
+        direction = own(respond(membership(labels, weights * direction, m)), labels)
+        strength = group_totals(weights * direction.square(), labels, m).sqrt_()
+        direction = direction / floored(strength).gather(1, labels)
+
+    side = direction > 0
+    for _ in range(n_updates):
+        costs = problem.costs(problem.gather(labels + m * side, 2 * m))
+        side = own(costs, labels + m) < own(costs, labels)
+    halves = problem.kept(problem.gather(labels + m * side, 2 * m))
+    return Splits(side, halves[:, :m] + halves[:, m:] - problem.kept(groups), strength)
+
+
+def merge_bounds(problem: Problem, groups: Groups) -> Tensor:
+    """Estimate from below what merging each pair costs, ``[B, m, m]``; infinite if impossible."""
+    bounds = total(term.merge_bounds(sums, groups.alpha) for term, sums in problem.each(groups))
+    free = groups.alpha == 0
+    bounds.masked_fill_(free.unsqueeze(1) | free.unsqueeze(2), torch.inf)
+    bounds.diagonal(dim1=1, dim2=2).fill_(torch.inf)
+    return bounds
+
+
+def best_partners(problem: Problem, groups: Groups, n_tried: int = 3) -> tuple[Tensor, Tensor]:
+    """Return each group's cheapest merge, as its exact cost and the partner, both ``[B, m]``.
+
+    A cost within rounding of nothing is returned as 0.
+    """
+    m = groups.alpha.shape[1]
+    bounds, partners = merge_bounds(problem, groups).topk(min(n_tried, m), largest=False)
+    kept = problem.kept(groups)
+    blur = 4 * torch.finfo(kept.dtype).eps
+
+    def cost(partner: Tensor) -> Tensor:
+        pairs = groups.map(lambda x: x.gather(2, partner.unsqueeze(1).expand_as(x)).add_(x))
+        together = problem.kept(pairs)
+        loss = kept + kept.gather(1, partner) - together
+        return loss.where(loss > blur * together.abs(), 0)
+
+    costs = torch.stack([cost(partner) for partner in partners.unbind(-1)], -1)
+    costs, choice = costs.masked_fill_(bounds.isinf(), torch.inf).min(-1)
+    return costs, own(partners, choice)
+
+
+def choose_merges(costs: Tensor, partner: Tensor, quota: Tensor | int) -> Tensor:
+    """Pick the ``quota`` cheapest merges that share no group, and any that cost nothing.
+
+    Returns the slot that each slot goes to, ``[B, m]``.
+    """
+    rank = costs.argsort(stable=True).argsort()
+    # A merge goes ahead if no cheaper one involves either of its groups.
+    first = rank.scatter_reduce(1, partner, rank, "amin")
+    leads = (first == rank) & (first.gather(1, partner) == rank) & costs.isfinite()
+    place = costs.where(leads, torch.inf).argsort(stable=True).argsort()
+    slots = torch.arange(costs.shape[1], device=costs.device)
+    return torch.where(leads & ((place < quota) | (costs <= 0)), partner, slots)
+
+
+def pool(x: Tensor, target: Tensor) -> Tensor:
+    """Add each column of ``x``, ``[B, any, m]``, into the slot that ``target`` names."""
+    return torch.zeros_like(x).scatter_add_(2, target.unsqueeze(1).expand_as(x), x)
+
+
+def merge_down(problem: Problem, labels: Tensor, capacity: int, n_groups: int) -> Tensor:
+    """Merge the cheapest pairs until at most ``n_groups`` are left and no two are alike.
+
+    The labels come in below ``capacity``, and go out without gaps.
+    """
+    groups = problem.gather(labels, capacity)
+    slots = torch.arange(capacity, device=labels.device).expand(problem.batch, -1)
+    for _ in range(capacity):
+        excess = (groups.alpha > 0).sum(1, keepdim=True) - n_groups
+        costs, partner = best_partners(problem, groups)
+        if not ((excess > 0) | (costs <= 0)).any():
+            break
+        # Each round takes most of the excess, so there are few rounds.
+        target = choose_merges(costs, partner, (3 * excess + 3) // 4)
+        groups, slots = groups.map(partial(pool, target=target)), target.gather(1, slots)
+    return close_gaps(groups.alpha).gather(1, slots).gather(1, labels)
+
+
+def close_gaps(alpha: Tensor) -> Tensor:
+    """Number the slots in use from 0, in order. A free slot shares a neighbour's number."""
+    return ((alpha > 0).cumsum(1) - 1).clamp_(min=0)

@@ -1,0 +1,22 @@
+"""Randomness and stopping, arranged so that a chain's result does not depend on its batch."""
+
+import torch
+from torch import Tensor
+
+
+def noise(like: Tensor, shape: tuple[int, ...], seed: int, stream: int) -> Tensor:
+    """Return uniform numbers in [0, 1) that all members of a batch share.
+
+    Each use has its own ``stream``, so it does not matter how many numbers other uses drew.
+    """
+    generator = torch.Generator(like.device).manual_seed((seed * 1_000_003 + stream) % 2**63)
+    values = torch.rand(shape, generator=generator, dtype=torch.float32, device=like.device)
+    return values.to(like.dtype)
+
+
+def is_check(iteration: int) -> bool:
+    """Say whether to test for convergence after 1, 2, 3, 4, 6, 8, 12, 16, 24, ... iterations.
+
+    A test waits for the device, so their number grows only with the logarithm of the iterations.
+    """
+    return iteration // (iteration & -iteration) <= 3

@@ -1,0 +1,197 @@
+"""The search for the best hard partition with a given number of groups.
+
+Each stage runs only for the members of a batch that the stage before left in doubt:
+
+1. a quick spectral start, accepted if the groups stand clear of anything that could replace them;
+2. a converged spectral start, exact moves, and splitting and merging;
+3. annealing, in several runs if the problem is small.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from voi_torch.solver.exact import best_partitions
+from voi_torch.solver.moves import Mover, is_stable
+from voi_torch.solver.problem import Groups, Problem
+from voi_torch.solver.regroup import best_partners, merge_bounds, merge_down, propose_splits
+from voi_torch.solver.spectral import (
+    Spectrum,
+    cluster_directions,
+    converge_spectrum,
+    leading_spectrum,
+)
+from voi_torch.solver.terms import own
+from voi_torch.solver.updates import harden, nearest_groups
+
+#: Up to this many states, enumeration is quicker than a search.
+ENUMERATE_UP_TO = 10
+
+
+def partition(
+    problem: Problem, n_groups: int, seed: int = 0, start: Tensor | None = None, effort: float = 1.0
+) -> Tensor:
+    """Return the labels, ``[B, n]``, of the least distortion found with at most ``n_groups``.
+
+    Fewer groups are used where more would gain nothing. Labels have no gaps.
+
+    Args:
+        problem: The weights and terms.
+        n_groups: The most groups to use.
+        seed: Fixes the result.
+        start: Labels below ``n_groups`` to improve, in place of a new start and of annealing.
+        effort: Scales the length of the annealing. At 0 there is none.
+    """
+    m = min(n_groups, problem.n_states)
+    if m == 1:
+        return torch.zeros_like(problem.weights, dtype=torch.int64)
+    if problem.n_states <= ENUMERATE_UP_TO:
+        return exact_partition(problem, m)
+    if start is not None:
+        problem = _narrowed(problem)
+        return _place_weightless(problem, _resume(problem, start, n_groups, seed), n_groups)
+    problem, spectrum = prepare(problem, m + 3, seed)
+    return partition_from(problem, spectrum, m, seed, effort)
+
+
+def exact_partition(problem: Problem, n_groups: int) -> Tensor:
+    """Return the optimal labels, with the fewest groups that reach the optimum."""
+    labels, scores = best_partitions(problem, min(n_groups, problem.n_states))
+    level = (scores < scores[:, -1:] - 1e-13 * (1 + scores.abs())).sum(1)
+    return _place_weightless(
+        problem, own(labels.mT, level[:, None].expand_as(labels[:, 0])), n_groups
+    )
+
+
+def prepare(problem: Problem, size: int, seed: int) -> tuple[Problem, Spectrum]:
+    """Return the problem in the precision that its search needs, and its leading spectrum."""
+    size = min(size, problem.n_states)
+    narrow = _narrowed(problem)
+    spectrum = leading_spectrum(narrow, size, seed)
+    if not 1e-3 < float(spectrum.values[:, 0].min()) < 1e6:
+        # Rows this alike differ by little more than float32 rounds away.
+        narrow = problem.to(torch.float64)
+        spectrum = leading_spectrum(narrow, size, seed)
+    return narrow, spectrum
+
+
+def partition_from(
+    problem: Problem, spectrum: Spectrum, m: int, seed: int, effort: float
+) -> Tensor:
+    """Search for ``m`` groups, given the result of ``prepare``."""
+    labels, clear = quick_partition(problem, spectrum, m)
+
+    def search(members: Tensor) -> Tensor:
+        part = problem.select(members)
+        better = converge_spectrum(part, Spectrum(*(x[members] for x in spectrum)))
+        start = cluster_directions(better.vectors[..., : m - 1], part.weights, m, n_steps=6)
+        return _place_weightless(part, refine(part, start, m, seed, effort), m)
+
+    return redo(labels, ~clear, search)
+
+
+def quick_partition(problem: Problem, spectrum: Spectrum, m: int) -> tuple[Tensor, Tensor]:
+    """Return the spectral start, and whether it leaves nothing to search for, ``[B]``."""
+    labels = cluster_directions(spectrum.vectors[..., : m - 1], problem.weights, m, n_steps=1)
+    labels = harden(problem, labels, m, max_steps=1)
+    groups = problem.gather(labels, m)
+    # A split of a group gains at most about its mass times half the first unused eigenvalue.
+    split_gain = groups.alpha.amax(1) * spectrum.values[:, m - 1] / 2
+    return labels, _stands_clear(problem, groups, labels, split_gain)
+
+
+def refine(problem: Problem, labels: Tensor, m: int, seed: int, effort: float) -> Tensor:
+    """Improve labels by exact moves, splitting and merging, and annealing."""
+    mover = Mover(problem, m, seed)
+    labels = mover.descend(labels, max_sweeps=6)
+    labels, settled = _regroup(mover, labels, max_rounds=1 if effort else 6)
+    if not effort:
+        return labels
+
+    # The work of one sweep, in entries touched.
+    work = problem.n_entries + problem.n_states * m
+    n_runs = max(1, min(8, int(effort * 8000 / work)))
+    n_sweeps = int(effort * min(40, 1e8 / work))
+
+    def anneal(members: Tensor) -> Tensor:
+        part = problem.select(members)
+        runs = mover if (len(members), n_runs) == (problem.batch, 1) else None
+        runs = runs or Mover(part.repeat(n_runs), m, seed)
+        found = labels[members].repeat_interleave(n_runs, 0)
+        if n_sweeps >= 8:
+            found = runs.descend(runs.anneal(found, n_sweeps, n_runs), max_sweeps=8)
+        found = _regroup(runs, found, max_rounds=6)[0]
+        scores = runs.problem.score(runs.problem.gather(found, m)).view(-1, n_runs)
+        score, run = scores.max(1)
+        found = found[run + n_runs * torch.arange(len(run), device=run.device)]
+        better = score > part.score(part.gather(labels[members], m))
+        return torch.where(better.unsqueeze(1), found, labels[members])
+
+    return redo(labels, ~settled, anneal)
+
+
+def redo(labels: Tensor, mask: Tensor, solve: Callable[[Tensor], Tensor]) -> Tensor:
+    """Replace the labels of the members in ``mask`` by ``solve`` of their indices."""
+    members = mask.nonzero().squeeze(1)
+    return labels.index_copy(0, members, solve(members)) if len(members) else labels
+
+
+def _regroup(mover: Mover, labels: Tensor, max_rounds: int) -> tuple[Tensor, Tensor]:
+    """Split every group and merge back down, for as long as that pays.
+
+    Returns the labels, and whether they are stable with no split near the cost of a merge.
+    """
+    problem, m = mover.problem, mover.n_groups
+    groups = problem.gather(labels, m)
+    score, floor = problem.score(groups), problem.score(problem.whole())
+    active = torch.ones_like(score, dtype=torch.bool)
+    for round_ in range(max_rounds):
+        splits = propose_splits(problem, labels, m, mover.seed + round_)
+        trial = merge_down(problem, labels + m * splits.side, 2 * m, m)
+        trial = mover.descend(trial, max_sweeps=6)
+        rise = problem.score(problem.gather(trial, m)) - score
+        # A tie goes to the trial, whose groups are distinct.
+        taken = active & (rise >= -4 * torch.finfo(groups.alpha.dtype).eps * score.abs())
+        labels, score = torch.where(taken.unsqueeze(1), trial, labels), score + rise * taken
+        active &= rise > 1e-3 * (score - floor)
+        if not active.any():
+            break
+    groups = problem.gather(labels, m)
+    cheapest = best_partners(problem, groups)[0].amin(1)
+    settled = (cheapest > 4 * splits.gain.amax(1)) & ~active & is_stable(problem, groups, labels)
+    return labels, settled
+
+
+def _resume(problem: Problem, labels: Tensor, m: int, seed: int) -> Tensor:
+    """Improve the labels of an earlier fit, leaving groups in their slots where they hold."""
+    groups = problem.gather(labels, m)
+    gain = propose_splits(problem, labels, m, seed, n_steps=2, n_updates=0).gain.amax(1)
+
+    def improve(members: Tensor) -> Tensor:
+        part = problem.select(members)
+        return _regroup(Mover(part, m, seed), labels[members], max_rounds=6)[0]
+
+    return redo(labels, ~_stands_clear(problem, groups, labels, 2 * gain), improve)
+
+
+def _stands_clear(problem: Problem, groups: Groups, labels: Tensor, split_gain: Tensor) -> Tensor:
+    """Say whether all slots are in use, and no move, or merge and split, could help."""
+    cheapest = merge_bounds(problem, groups).amin((1, 2))
+    apart = (cheapest > split_gain.clamp(min=1e-6)) & (groups.alpha > 0).all(1)
+    return apart & is_stable(problem, groups, labels) if apart.any() else apart
+
+
+def _narrowed(problem: Problem) -> Problem:
+    """Search in float32, unless some weights are too light for it to notice."""
+    weights = problem.weights
+    faint = (weights > 0) & (weights < 1e-6 / problem.n_states)
+    return problem.to(torch.float64 if faint.any() else torch.float32)
+
+
+def _place_weightless(problem: Problem, labels: Tensor, m: int) -> Tensor:
+    """Put states without weight, which no gain moves, with their nearest centre."""
+    weightless = problem.weights == 0
+    if not weightless.any():
+        return labels
+    return torch.where(weightless, nearest_groups(problem, problem.gather(labels, m)), labels)

@@ -1,0 +1,206 @@
+"""Soft solutions: minimise ``F = D + I / β``, and split groups that are past their critical β."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from voi_torch.solver.critical import split_strengths
+from voi_torch.solver.problem import Groups, Problem
+from voi_torch.solver.regroup import best_partners, choose_merges, pool
+from voi_torch.solver.schedule import is_check
+from voi_torch.solver.terms import floored
+from voi_torch.solver.updates import assign_states, information, uncertainty
+
+Penalty = Literal["information", "entropy"]
+
+
+class Trace(NamedTuple):
+    """One value per update, each ``[..., iterations]``."""
+
+    free_energy: Tensor
+    distortion: Tensor
+    cross_entropy: Tensor
+    """``−Σ γ_i ψ_ij log ψ'_ij``, with ``ψ'`` the partition one update earlier."""
+
+
+@dataclass(frozen=True)
+class FreeEnergy:
+    """The objective at one β per member, ``[B]``, and the update that lowers it.
+
+    The entropy penalty is ``F = D − H(group | state) / β``: its update leaves α out.
+    """
+
+    problem: Problem
+    beta: Tensor
+    penalty: Penalty = "information"
+
+    def update(self, groups: Groups) -> Tensor:
+        prior = groups.alpha if self.penalty == "information" else groups.alpha.sign()
+        costs = self.problem.costs(groups)
+        # Taking the least cost out first keeps a huge beta from swamping log(alpha).
+        nearest = costs.masked_fill(prior.unsqueeze(1) == 0, torch.inf).amin(-1, keepdim=True)
+        return assign_states(costs.sub_(nearest).clamp_(min=0), prior, self.beta[:, None, None])
+
+    def value(self, psi: Tensor, groups: Groups) -> Tensor:
+        weights = self.problem.weights
+        if self.penalty == "information":
+            return self.problem.distortion(groups) + information(psi, weights) / self.beta
+        return self.problem.distortion(groups) - uncertainty(psi, weights) / self.beta
+
+
+def relax(objective: FreeEnergy, psi: Tensor, max_cycles: int = 512) -> tuple[Tensor, Tensor]:
+    """Iterate the updates to a fixed point. Returns ``psi`` and whether it converged, ``[B]``.
+
+    Near a critical β the plain updates crawl, so each cycle extrapolates from two of them
+    (Varadhan and Roland's SQUAREM) and keeps the jump only if it lowers F further.
+    """
+    problem = objective.problem
+    weights = problem.weights.unsqueeze(-1)
+    groups = problem.gather_soft(psi)
+    done = torch.zeros_like(weights[:, :1], dtype=torch.bool)
+    reach = torch.full_like(weights[:, :1], 4.0)
+    for cycle in range(1, max_cycles + 1):
+        once = objective.update(groups)
+        twice = objective.update(problem.gather_soft(once))
+        step, bend = once - psi, twice - 2 * once + psi
+        norms = [(weights * x.square()).sum((1, 2), keepdim=True) for x in (step, bend)]
+        length = (norms[0] / floored(norms[1])).sqrt_().clamp_(min=1).minimum(reach)
+        jump = (psi + 2 * length * step + length.square() * bend).maximum(twice / 64)
+        jump = objective.update(problem.gather_soft(jump / jump.sum(-1, keepdim=True)))
+        values = [objective.value(x, problem.gather_soft(x)) for x in (jump, twice)]
+        blur = 4 * torch.finfo(psi.dtype).eps * (1 + values[1].abs())
+        better = (values[0] <= values[1] + blur)[:, None, None]
+        reach = torch.where(better, reach.maximum(4 * length), (length / 4).clamp(min=2))
+        psi = torch.where(done, psi, torch.where(better, jump, twice))
+        done = done | (step.abs().amax((1, 2), keepdim=True) <= _tolerance(psi))
+        if is_check(cycle) and done.all():
+            break
+        groups = problem.gather_soft(psi)
+    return psi, done.flatten()
+
+
+def trace_updates(
+    objective: FreeEnergy, psi: Tensor, max_steps: int = 4096
+) -> tuple[Tensor, Trace]:
+    """Run the paper's plain updates from ``psi``, and record each."""
+    problem = objective.problem
+    groups, rows = problem.gather_soft(psi), []
+    for step in range(1, max_steps + 1):
+        previous, psi = psi, objective.update(groups)
+        groups = problem.gather_soft(psi)
+        surprise = -((psi * floored(previous).log()).sum(-1) * problem.weights).sum(-1)
+        rows.append((objective.value(psi, groups), problem.distortion(groups), surprise))
+        if is_check(step) and (psi - previous).abs().max() <= _tolerance(psi):
+            break
+    return psi, Trace(*(torch.stack(column, -1) for column in zip(*rows, strict=True)))
+
+
+def solve_soft(
+    objective: FreeEnergy, psi: Tensor, max_groups: int, seed: int
+) -> tuple[Tensor, Tensor]:
+    """Relax ``psi``, merge duplicate groups and split unstable ones, until none is left.
+
+    Returns ``psi`` with its groups in use first, and whether each member converged.
+    """
+    problem = objective.problem
+    psi, converged = relax(objective, psi)
+    psi = merge_duplicates(problem, psi)
+    if objective.penalty == "entropy":
+        return psi, converged
+    value = objective.value(psi, problem.gather_soft(psi))
+    active = torch.ones_like(converged)
+    for round_ in range(max_groups):
+        trial, grew = split_unstable(objective, psi, max_groups, seed + round_)
+        active &= grew
+        if not active.any():
+            break
+        trial, settled = relax(objective, trial)
+        trial = merge_duplicates(problem, trial)
+        trial_value = objective.value(trial, problem.gather_soft(trial))
+        active &= trial_value < value
+        psi = torch.where(active[:, None, None], *same_width(trial, psi))
+        value, converged = trial_value.where(active, value), settled.where(active, converged)
+    return _used_first(psi, problem.weights), converged
+
+
+def solve_for_information(
+    problem: Problem, limit: float, max_groups: int, seed: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Find by bisection the largest β whose solution has ``I <= limit`` (Definition 3.11).
+
+    Returns ``psi``, ``beta`` and ``converged``.
+    """
+    psi = torch.ones_like(problem.weights).unsqueeze(-1)
+    first = split_strengths(problem, psi, seed)[0].squeeze(1)
+    low = first.where(first > 0, 1).reciprocal()
+    high = torch.full_like(low, torch.inf)
+    converged = torch.ones_like(low, dtype=torch.bool)
+    done = (first == 0) | (limit == 0)
+    ceiling = 1e6 * low
+    for step in range(1, 49):
+        if is_check(step) and done.all():
+            break
+        beta = torch.where(high.isinf(), 2 * low, (low * high).sqrt())
+        trial, settled = solve_soft(FreeEnergy(problem, beta), psi, max_groups, seed)
+        used = information(trial, problem.weights)
+        fits = (used <= limit) & ~done
+        psi = torch.where(fits[:, None, None], *same_width(trial, psi))
+        low, high = beta.where(fits, low), high.where(fits | done, beta)
+        converged = settled.where(fits, converged)
+        done = done | (fits & (used >= limit * (1 - 1e-4))) | (high < low * (1 + 1e-6))
+        done = done | (low > ceiling)
+    return _used_first(psi, problem.weights), low, converged
+
+
+def split_unstable(
+    objective: FreeEnergy, psi: Tensor, max_groups: int, seed: int
+) -> tuple[Tensor, Tensor]:
+    """Divide the groups that are past their critical β, as far as there is room.
+
+    Returns the new ``psi``, and whether each member gained a group.
+    """
+    problem = objective.problem
+    alpha = (psi * problem.weights.unsqueeze(-1)).sum(1)
+    strength, direction = split_strengths(problem, psi, seed, max_restarts=8)
+    excess = (objective.beta.unsqueeze(1) * strength - 1).clamp_(min=0, max=1e6)
+    place = (alpha * excess).argsort(descending=True, stable=True).argsort()
+    room = max_groups - (alpha > 0).sum(1, keepdim=True)
+    splits = (excess > 1e-6) & (place < room)
+    # The two halves start as far apart as they settle just past a continuous transition.
+    leaving = (2 * (3 * excess).sqrt().unsqueeze(1) * direction).sigmoid_()
+    leaving *= psi * splits.unsqueeze(1)
+    return _used_first(torch.cat([psi - leaving, leaving], -1), problem.weights), splits.any(1)
+
+
+def merge_duplicates(problem: Problem, psi: Tensor) -> Tensor:
+    """Pool groups whose centres coincide, and drop those that have faded out."""
+    psi = psi * (psi.amax(1, keepdim=True) > 1e-6)
+    psi = psi / psi.sum(-1, keepdim=True)
+    for _ in range(psi.shape[-1]):
+        groups = problem.gather_soft(psi)
+        costs, partner = best_partners(problem, groups)
+        lighter = groups.alpha.minimum(groups.alpha.gather(1, partner))
+        costs = costs - _tolerance(psi) * lighter
+        if not (costs <= 0).any():
+            break
+        psi = pool(psi, choose_merges(costs, partner, quota=0))
+    return _used_first(psi, problem.weights)
+
+
+def same_width(*psis: Tensor) -> list[Tensor]:
+    """Pad partitions with free slots, so that all have as many columns as the widest."""
+    width = max(psi.shape[-1] for psi in psis)
+    return [torch.nn.functional.pad(psi, (0, width - psi.shape[-1])) for psi in psis]
+
+
+def _used_first(psi: Tensor, weights: Tensor) -> Tensor:
+    """Move the groups in use to the front, and cut the columns that no member uses."""
+    free = (psi * weights.unsqueeze(-1)).sum(1) == 0
+    order = free.argsort(stable=True)[:, : int((~free).sum(1).max())]
+    return psi.gather(2, order.unsqueeze(1).expand(-1, psi.shape[1], -1))
+
+
+def _tolerance(psi: Tensor) -> float:
+    return 1e-10 if psi.dtype == torch.float64 else 2e-5

@@ -1,0 +1,93 @@
+"""A start for the search, from the directions in which one group would split first."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from voi_torch.solver.problem import Problem
+from voi_torch.solver.schedule import is_check, noise
+from voi_torch.solver.terms import SquaredTerm, floored
+from voi_torch.solver.updates import harden
+
+
+class Spectrum(NamedTuple):
+    """Leading eigenpairs of the linearised update, largest first."""
+
+    values: Tensor
+    """Estimates of ``σ² = 1 / β_c`` from below, ``[B, k]``."""
+    vectors: Tensor
+    """Functions of the state with unit weighted variance, ``[B, n, k]``."""
+
+
+def leading_spectrum(problem: Problem, size: int, seed: int, n_steps: int = 3) -> Spectrum:
+    """Estimate ``size`` eigenpairs by a few steps of subspace iteration."""
+    respond, weights = problem.linearise(problem.whole()), problem.weights.unsqueeze(-1)
+    vectors = noise(weights, (problem.n_states, size), seed, stream=0).sub_(0.5)
+    shift = vectors * weights.sqrt()
+    for _ in range(n_steps - 2):
+        shift = respond(shift).mul_(weights)
+    return _rayleigh_ritz(respond, weights, respond(shift))
+
+
+def converge_spectrum(problem: Problem, spectrum: Spectrum, max_rounds: int = 12) -> Spectrum:
+    """Improve the estimate with Chebyshev filters, which cope with the tiny gaps of a lattice."""
+    respond, weights = problem.linearise(problem.whole()), problem.weights.unsqueeze(-1)
+    active = torch.ones_like(weights[:, :1], dtype=torch.bool)
+    size = spectrum.values.shape[1]
+    for round_ in range(1, max_rounds + 1):
+        top = floored(spectrum.values[:, None, :1])
+        cut = spectrum.values[:, None, -1:].maximum(1e-3 * top)
+        # Damp [0, cut], for as many steps as leave the weakest direction visible in float32.
+        degree = (4 / (2 * top / cut - 1).clamp(min=1.0001).acosh()).clamp(1, 12).floor() * active
+        if is_check(round_) and not degree.any():
+            break
+        previous, current = spectrum.vectors, spectrum.vectors
+        for step in range(min(3 * round_, 12)):
+            stretched = respond(current * weights).mul_(2 / cut).sub_(current)
+            following = stretched.mul_(2).sub_(previous) if step else stretched
+            previous, current = current, torch.where(degree > step, following, current)
+        better = _rayleigh_ritz(respond, weights, current)
+        rise = (better.values - spectrum.values).mean(-1)[:, None, None]
+        spectrum = Spectrum(
+            torch.where(active[:, 0], better.values, spectrum.values),
+            torch.where(active, better.vectors, spectrum.vectors),
+        )
+        active &= rise > 0.03 * (better.values[:, None, :1] - better.values[:, None, -1:])
+        # Vectors that close in on a few light states say nothing about where the mass divides.
+        kurtosis = (better.vectors.square().square_() * weights).sum(1, keepdim=True)
+        active &= kurtosis.median(-1, keepdim=True).values < 4 * size
+    return spectrum
+
+
+def cluster_directions(points: Tensor, weights: Tensor, n_groups: int, n_steps: int) -> Tensor:
+    """Group ``points``, ``[B, n, d]`` with ``d >= n_groups - 1``, by their direction."""
+    points = torch.nn.functional.pad(points, (1, 0), value=1.0)
+    points = points / points.norm(dim=-1, keepdim=True)
+    # Gaussian elimination pivots on one state of each group: its group-mates cancel out.
+    leading = points[..., :n_groups] * (weights > 0).unsqueeze(-1)
+    factors = torch.linalg.lu_factor_ex(leading).LU[:, :n_groups]
+    lower = torch.linalg.solve_triangular(factors, leading, upper=True, left=False)
+    seeds = lower.nan_to_num_(0, 0, 0).max(1).indices
+    centres = points.gather(1, seeds.unsqueeze(-1).expand(-1, -1, points.shape[-1]))
+    labels = torch.bmm(points, centres.mT).max(-1).indices
+    return harden(Problem(weights, [SquaredTerm(points)]), labels, n_groups, n_steps)
+
+
+def _rayleigh_ritz(
+    respond: Callable[[Tensor], Tensor], weights: Tensor, vectors: Tensor
+) -> Spectrum:
+    vectors = vectors / floored(vectors.abs().amax((1, 2), keepdim=True))
+    shift = vectors * weights
+    gram = torch.bmm(vectors.mT, shift).double()
+    # The ridge lets a chain of low rank through: its missing directions get the value 0.
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    diagonal += floored(diagonal.sum(-1, keepdim=True)) * (4 * torch.finfo(vectors.dtype).eps)
+    factor = torch.linalg.cholesky_ex(gram).L.to(vectors.dtype)
+    shift = torch.linalg.solve_triangular(factor.mT, shift, upper=True, left=False)
+    image = respond(shift.nan_to_num_(0, 0, 0))
+    values, rotation = torch.linalg.eigh(torch.bmm(image.mT, shift))
+    values = values.flip(-1).clamp_(min=0)
+    scale = floored(values.maximum(1e-4 * values[:, :1])).unsqueeze(1)
+    return Spectrum(values, torch.bmm(image, rotation.flip(-1) / scale))

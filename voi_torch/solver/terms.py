@@ -1,0 +1,231 @@
+"""The divergences that a group's centre is fitted to.
+
+Both are Bregman divergences, so a group is summed up by its mass ``alpha``, ``[B, m]``, and the
+weighted sum of its rows, ``sums``, ``[B, c, m]``, and a state's cost is linear in its row.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from voi_torch.chains.rows import DenseRows, Rows, SparseRows
+
+#: Maps ``(sums, alpha, labels)`` to exact costs, ``[B, n, m]``; see ``Term.move_costs``.
+MoveCosts = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def floored(x: Tensor) -> Tensor:
+    """Replace zeros by a number small enough to ignore, whose inverse does not overflow."""
+    return x.clamp(min=1e-30 if x.dtype == torch.float32 else 1e-290)
+
+
+def plogp(x: Tensor) -> Tensor:
+    return floored(x).log_().mul_(x)
+
+
+def own(table: Tensor, labels: Tensor) -> Tensor:
+    """Pick each state's own group from ``[B, n, m]``."""
+    return table.gather(-1, labels.unsqueeze(-1)).squeeze(-1)
+
+
+class Term(ABC):
+    """One divergence between a state's row and its group's centre."""
+
+    def __init__(self, rows: Rows | Tensor) -> None:
+        """Take ``Rows``, or a dense tensor ``[n, c]`` or ``[B, n, c]``."""
+        if isinstance(rows, Tensor):
+            rows = DenseRows(rows if rows.ndim == 3 else rows.unsqueeze(0))
+        self.rows = rows
+
+    def with_rows(self, rows: Rows) -> Self:
+        return type(self)(rows)
+
+    @property
+    @abstractmethod
+    def offset(self) -> Tensor:
+        """The part of a state's divergence that no centre changes, ``[B, n]``."""
+
+    @abstractmethod
+    def centres(self, sums: Tensor, alpha: Tensor) -> Tensor:
+        """Return the best centres, ``[B, c, m]``."""
+
+    @abstractmethod
+    def costs(self, sums: Tensor, alpha: Tensor) -> Tensor:
+        """Return each state's divergence from each centre, less ``offset``, ``[B, n, m]``."""
+
+    @abstractmethod
+    def kept(self, sums: Tensor, alpha: Tensor) -> Tensor:
+        """Return ``[B, m]``: a group's distortion is its weighted ``offset`` less this."""
+
+    @abstractmethod
+    def linearise(self, sums: Tensor, alpha: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return the map from a small shift of mass into groups to the fall in ``costs``."""
+
+    @abstractmethod
+    def merge_bounds(self, sums: Tensor, alpha: Tensor) -> Tensor:
+        """Estimate, from below, the distortion that merging each pair adds, ``[B, m, m]``."""
+
+    @abstractmethod
+    def move_costs(self, weights: Tensor) -> MoveCosts:
+        """Prepare the cost, per unit weight, of adding a state to each group that lacks it.
+
+        The state is first taken out of its own group, so the difference between two columns is
+        the change in distortion that the move causes.
+        """
+
+    def move_bounds(self, weights: Tensor, sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
+        """Bound ``move_costs`` cheaply: from above at the state's own group, else from below."""
+        return self.move_costs(weights)(sums, alpha, labels)
+
+
+class KLTerm(Term):
+    """KL divergence between non-negative rows. A row's total scales its divergence."""
+
+    @cached_property
+    def totals(self) -> Tensor:
+        return self.rows.row_sums()
+
+    @cached_property
+    def offset(self) -> Tensor:
+        return self.rows.sum_rows(plogp(self.rows.values)) - plogp(self.totals)
+
+    def centres(self, sums: Tensor, alpha: Tensor) -> Tensor:
+        return sums / floored(sums.sum(1, keepdim=True))
+
+    def costs(self, sums: Tensor, alpha: Tensor) -> Tensor:
+        # The floor keeps 0 log 0 at 0 in a dense product, as it is in a sparse one.
+        return self.rows.matmul(floored(self.centres(sums, alpha)).log_().neg_())
+
+    def kept(self, sums: Tensor, alpha: Tensor) -> Tensor:
+        return floored(self.centres(sums, alpha)).log_().mul_(sums).sum(1)
+
+    def linearise(self, sums: Tensor, alpha: Tensor) -> Callable[[Tensor], Tensor]:
+        sums = floored(sums)
+        mass = sums.sum(1, keepdim=True)
+
+        def respond(shift: Tensor) -> Tensor:
+            change = self.rows.rmatmul(shift)
+            drift = change.sum(1, keepdim=True).div_(mass).neg_()
+            return self.rows.matmul(torch.addcdiv(drift, change, sums))
+
+        return respond
+
+    def merge_bounds(self, sums: Tensor, alpha: Tensor) -> Tensor:
+        # Hellinger distance: equal to second order, and at most the true cost.
+        roots = self.centres(sums, alpha).sqrt_()
+        overlap = torch.bmm(roots.mT, roots)
+        return (1 - overlap).clamp_(min=0).mul_(_pair_mass(sums.sum(1))).mul_(2)
+
+    def move_costs(self, weights: Tensor) -> MoveCosts:
+        rows = self.rows.to_sparse()
+        entries = floored(rows.values * rows.by_row(weights))
+        cell_rows, cell_columns, cell_entries = _distinct_entries(rows, entries)
+        row_of_entry = rows.row_indices
+        mass = floored(weights * self.totals).unsqueeze(-1)
+
+        def costs(sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
+            m = sums.shape[-1]
+            present = floored(sums).view(-1, m).index_select(0, cell_columns)
+            gains = cell_rows.matmul(_growth(present, cell_entries).unsqueeze(0))
+            cells = labels.flatten().index_select(0, row_of_entry).add_(rows.indices, alpha=m)
+            rest = floored(sums.flatten().index_select(0, cells).sub_(entries))
+            stay = rows.sum_rows(_growth(rest, entries).mul_(rows.values))
+            gains = gains.view(*labels.shape, m).scatter_(-1, labels[..., None], stay[..., None])
+            return self._mass_costs(mass, sums, labels).sub_(gains)
+
+        return costs
+
+    def move_bounds(self, weights: Tensor, sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
+        # With x at most the largest entry, log T + 1 - min(x / T, 1) is at most the growth at the
+        # state's own group, and log(T + x / 2) + 1 is at least the growth at any other.
+        largest, present = self.rows.column_maxima(weights).unsqueeze(-1), floored(sums)
+        join = torch.add(present, largest, alpha=0.5).log_()
+        stay = present.log().sub_((largest / present).clamp_(max=1))
+        join, stay = self.rows.matmul(torch.cat([join, stay], -1).add_(1)).chunk(2, -1)
+        gains = join.scatter(-1, labels.unsqueeze(-1), own(stay, labels).unsqueeze(-1))
+        mass = floored(weights * self.totals).unsqueeze(-1)
+        return self._mass_costs(mass, sums, labels).sub_(gains)
+
+    def _mass_costs(self, mass: Tensor, sums: Tensor, labels: Tensor) -> Tensor:
+        group_mass = floored(sums.sum(1))
+        rest = floored(group_mass.gather(1, labels).unsqueeze(-1) - mass)
+        costs = _growth(group_mass.unsqueeze(1), mass)
+        costs.scatter_(-1, labels.unsqueeze(-1), _growth(rest, mass))
+        return costs.mul_(self.totals.unsqueeze(-1))
+
+
+class SquaredTerm(Term):
+    """Squared Euclidean distance between feature rows. Scale the features to weight the term."""
+
+    @cached_property
+    def offset(self) -> Tensor:
+        return self.rows.sum_rows(self.rows.values.square())
+
+    def centres(self, sums: Tensor, alpha: Tensor) -> Tensor:
+        return sums / floored(alpha).unsqueeze(1)
+
+    def costs(self, sums: Tensor, alpha: Tensor) -> Tensor:
+        centres = self.centres(sums, alpha)
+        return self.rows.matmul(-2 * centres).add_(centres.square().sum(1, keepdim=True))
+
+    def kept(self, sums: Tensor, alpha: Tensor) -> Tensor:
+        return self.centres(sums, alpha).mul_(sums).sum(1)
+
+    def linearise(self, sums: Tensor, alpha: Tensor) -> Callable[[Tensor], Tensor]:
+        centres, scale = self.centres(sums, alpha), 2 / floored(alpha).unsqueeze(1)
+
+        def respond(shift: Tensor) -> Tensor:
+            change = (self.rows.rmatmul(shift) - centres * shift.sum(1, keepdim=True)) * scale
+            return self.rows.matmul(change).sub_((centres * change).sum(1, keepdim=True))
+
+        return respond
+
+    def merge_bounds(self, sums: Tensor, alpha: Tensor) -> Tensor:
+        centres = self.centres(sums, alpha).mT
+        return torch.cdist(centres, centres).square_().mul_(_pair_mass(alpha))
+
+    def move_costs(self, weights: Tensor) -> MoveCosts:
+        mass = weights.unsqueeze(-1)
+
+        def costs(sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
+            distances = self.costs(sums, alpha).add_(self.offset.unsqueeze(-1)).clamp_(min=0)
+            share = alpha.unsqueeze(1) / floored(alpha.unsqueeze(1) + mass)
+            # Without the state its centre lies further off; a state that is alone costs nothing.
+            left = 1 - weights / floored(alpha.gather(1, labels))
+            stay = torch.where(left > 1e-5, left.reciprocal(), 0).unsqueeze(-1)
+            return distances.mul_(share.scatter_(-1, labels.unsqueeze(-1), stay))
+
+        return costs
+
+
+def _pair_mass(mass: Tensor) -> Tensor:
+    a, b = mass.unsqueeze(-1), mass.unsqueeze(-2)
+    return a * b / floored(a + b)
+
+
+def _growth(present: Tensor, added: Tensor) -> Tensor:
+    """Return ``(f(T + x) - f(T)) / x`` for ``f(x) = x log x``, free of cancellation."""
+    ratio = added / present
+    step = ratio.log1p()
+    return step.addcdiv_(step, ratio).add_(present.log())
+
+
+def _distinct_entries(rows: SparseRows, entries: Tensor) -> tuple[SparseRows, Tensor, Tensor]:
+    """Pool the entries of a column that agree within 2%, so that they share one logarithm.
+
+    Returns the rows over these cells, each cell's column, and each cell's mean entry.
+    """
+    levels = entries.log2().mul_(-32).round_().clamp_(0, 2**15 - 1).long()
+    keys, cell, size = torch.unique(
+        levels.add_(rows.indices, alpha=2**15), return_inverse=True, return_counts=True
+    )
+    # Doubles, so that the order of a CUDA scatter leaves no trace in the rounded mean.
+    total = size.new_zeros(len(keys), dtype=torch.float64).scatter_add_(0, cell, entries.double())
+    mean = (total / size).to(entries.dtype).unsqueeze(-1)
+    return SparseRows(rows.indptr, cell, rows.values, len(keys)), keys >> 15, mean
