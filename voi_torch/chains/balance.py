@@ -24,8 +24,9 @@ from voi_torch.chains.linear import bicgstab, entry_rows, steps_worth_a_factoriz
 from voi_torch.chains.structure import find_classes, search_from, sum_to_roots
 
 _DENSE_STATES = 200
-_QUICK_STEPS = 40
-_MAX_STEPS = 3000
+_QUICK_STEPS = 48
+_CHEAP_FACTOR_STEPS = 500
+_MAX_STEPS = 5000
 _MAX_FACTOR_WORK = 3e10  # In steps times entries: a few minutes.
 _WEAK_LINK = 1e-3
 
@@ -44,18 +45,18 @@ def solve_sparse(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray:
     if trusted:
         return mass
     factor_steps = steps_worth_a_factorization(rates)
-    if factor_steps > 4 * _QUICK_STEPS:
+    if factor_steps > _CHEAP_FACTOR_STEPS:
         core, kept, extend = censor(rates, only_cheap=True)
         if len(kept) < 0.99 * n:
             with np.errstate(divide="ignore"):
                 logs = np.log(solve_sparse(core, _roots_of(roots[kept])))
             return normalise_logs(extend(logs), roots)
-        steps = min(factor_steps // 2, _MAX_STEPS)
+        steps = min(factor_steps, _MAX_STEPS)
         blocks = _find_blocks(rates)
         if blocks.max() + 1 > np.count_nonzero(roots == np.arange(n)):
             mass, trusted = _aggregate_and_iterate(rates, roots, blocks, steps)
         else:
-            mass, trusted = iterate(rates, roots, steps, looseness=1e2)
+            mass, trusted = iterate(rates, roots, steps, precision=1e2)
         if trusted:
             return mass
         if factor_steps * rates.nnz > _MAX_FACTOR_WORK:
@@ -111,25 +112,31 @@ class _Flows:
         self.alone = (outflow == 0).nonzero()[0]
         outflow[self.alone] = 1.0
         self.stay = 1 / outflow
+        # Sparse chains have many fast, complex modes, on which BiCGSTAB stalls. Several steps of
+        # the chain at a time remove them.
+        self.stride = 1 if isinstance(rates, np.ndarray) else 6
 
     def settle(
-        self, flow: np.ndarray, tolerance: float, steps: int, unit: np.ndarray | None = None
+        self, flow: np.ndarray, tolerance: float, steps: int, unit: np.ndarray | float = 1.0
     ) -> tuple[np.ndarray, bool]:
-        """Iterate until each imbalance is below ``tolerance``, in units of ``unit`` if given."""
-        scale = self.stay if unit is None else self.stay * unit
+        """Iterate until each imbalance, measured in ``unit``, is relatively below ``tolerance``."""
 
         def imbalance(x: np.ndarray) -> np.ndarray:
-            net = self.inflow @ (x * scale)
-            if unit is not None:
-                net /= unit
-            np.subtract(x, net, out=net)
+            moved = x * unit
+            for _ in range(self.stride):
+                before, moved = moved, self.inflow @ (moved * self.stay)
+            if self.stride > 1:  # The mean of two successive powers damps every period.
+                moved = (moved + before) / 2
+            net = x - moved / unit
             net[self.alone] = 0.0
             return net
 
-        start = flow if unit is None else flow / unit
+        start = flow / unit
         size = np.abs(start - imbalance(start)).max()
-        x, solved = bicgstab(imbalance, np.zeros(len(flow)), start, tolerance * size, steps)
-        return np.abs(x if unit is None else x * unit), solved
+        x, solved = bicgstab(
+            imbalance, np.zeros(len(flow)), start, tolerance * size, steps // self.stride
+        )
+        return np.abs(x * unit), solved
 
     def mass(self, flow: np.ndarray) -> np.ndarray:
         """Return probabilities. One more step makes the small ones right in relative terms."""
@@ -138,20 +145,21 @@ class _Flows:
 
 
 def iterate(
-    rates: sp.csr_array | np.ndarray, roots: np.ndarray, steps: int, looseness: float = 1.0
+    rates: sp.csr_array | np.ndarray, roots: np.ndarray, steps: int, precision: float = 1.0
 ) -> tuple[np.ndarray, bool]:
     """Return a Krylov solution, and whether it can be trusted.
 
     A small residual proves nothing, since mass that is wrongly shared between nearly uncoupled
-    parts leaves none. A second, very uneven start must lead to the same answer.
+    parts leaves none. A second, very uneven start must lead to the same answer. Raising
+    that run's ``precision`` lets slower chains pass.
     """
     flows, n = _Flows(rates, roots), len(roots)
-    flow, solved = flows.settle(np.ones(n), 1e-14 * looseness, steps)
+    flow, solved = flows.settle(np.ones(n), 5e-14, steps)
     mass = flows.mass(flow)
     if not solved:
         return mass, False
     uneven = 1 / (np.random.default_rng(0).random(n) + 1e-3)
-    flow, solved = flows.settle(uneven, 1e-10 / looseness, steps)
+    flow, solved = flows.settle(uneven, 1e-10 / precision, steps)
     floor = 1e-2 / np.bincount(roots).take(roots)
     return mass, solved and bool((np.abs(flows.mass(flow) - mass) <= 1e-5 * (mass + floor)).all())
 

@@ -1,5 +1,6 @@
-"""Read arrays of states, actions or labels into NumPy."""
+"""Read whole numbers: arrays of states, actions or labels, and single counts."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -33,3 +34,15 @@ def read_states(states: Any, name: str, limit: int | None = None) -> np.ndarray:
         allowed = "from 0 up" if limit is None else f"from 0 to {limit - 1}"
         raise ValueError(f"{name}{where} is {values[at]}. Use whole numbers {allowed}.")
     return values.astype(np.int64, copy=False)
+
+
+def read_count(value: Any, name: str, least: int = 0, most: int | None = None) -> int:
+    """Return a whole number in the given range."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, but is {value!r}.") from None
+    if count < least or (most is not None and count > most):
+        allowed = f"at least {least}" if most is None else f"from {least} to {most:,}"
+        raise ValueError(f"{name} must be {allowed}, but is {count:,}.")
+    return count

@@ -15,7 +15,7 @@ from voi_torch.chains.rows import DenseRows, Rows, membership
 from voi_torch.chains.structure import find_classes, plainly_irreducible
 from voi_torch.chains.validation import read_transitions
 
-_ITERATE_FROM = 300  # Below this many states, dense LU costs less than iterating.
+_ITERATE_FROM = 500  # Below this many states, dense LU costs less than iterating.
 
 
 class Occupancy(NamedTuple):
@@ -80,7 +80,7 @@ def _solve_dense(rates: Tensor, roots: Tensor) -> Tensor:
         if matrix.diagonal().max() > 0.9:
             matrix = matrix.copy()
             np.fill_diagonal(matrix, 0.0)
-        mass, trusted = iterate(matrix, roots[0].numpy(), 10 + n // 100)
+        mass, trusted = iterate(matrix, roots[0].numpy(), 25 + n // 100)
         if trusted:
             return torch.from_numpy(mass).unsqueeze(0)
     return solve_dense(rates, roots)

@@ -222,7 +222,10 @@ class Evaluator:
 
 def _residual_limit(values: np.ndarray, discount: float, tolerance: float) -> float:
     """Return the Bellman residual below which the relative error is at most ``tolerance``."""
-    return max(tolerance * (1 - discount), _ROUNDING) * np.abs(values).max()
+    if not (largest := np.abs(values).max()) < 1e150:
+        raise ValueError("The values are so large that they overflow. Scale the rewards down.")
+    # The floor lets values that should be 0 get there from a warm start.
+    return max(tolerance * (1 - discount), _ROUNDING) * max(largest, 1e-100)
 
 
 def evaluate_chain(

@@ -74,7 +74,7 @@ def _per_pair(array: Any, name: str, n: int, n_actions: int) -> np.ndarray:
 
 
 def read_dynamics(transitions: Any, terminations: Any) -> tuple[Table, np.ndarray]:
-    """Return the matrix ``[n * A, n]`` and terminations ``[n, A]``, which sum to 1 for each pair."""
+    """Return the matrix ``[n * A, n]`` and terminations ``[n, A]``, which together sum to 1."""
     table, shape = _to_table(transitions, "transitions")
     n = table.shape[1]
     fits = shape[0] == n if len(shape) == 3 else len(shape) == 2 and n and shape[0] % n == 0
@@ -120,7 +120,7 @@ def read_rewards(rewards: Any, table: Table) -> np.ndarray:
     n = table.shape[1]
     n_actions = table.shape[0] // n
     rewards = rewards if _is_sparse(rewards) else to_numpy(rewards, "rewards")
-    if tuple(rewards.shape) in ((n, n_actions, n), table.shape):
+    if tuple(rewards.shape) in {(n, n_actions, n), table.shape} - {(n, n_actions)}:
         paid, _ = _to_table(rewards, "rewards")
         # Only possible transitions count, so that the others may hold NaN or infinity.
         possible = sp.coo_array(table)

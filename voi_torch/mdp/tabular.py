@@ -31,7 +31,8 @@ class TabularMDP:
         transitions: The probability of moving on *without* terminating, ``[n, A, n]`` or
             ``[n * A, n]``, dense or sparse. Dense float64 input is not copied.
         rewards: Per pair ``[n, A]``, per state ``[n]``, or per transition in the shape of
-            ``transitions``. ``-inf`` marks an action that is not available.
+            ``transitions`` (terminating steps then pay nothing). ``-inf`` marks an action that is
+            not available.
         terminations: The probability that the step ends the episode, ``[n, A]``. With the
             transitions it sums to 1; rounding errors are normalised away.
         initial: The distribution of first states, ``[n]``. Uniform by default.
