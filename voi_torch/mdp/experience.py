@@ -1,0 +1,183 @@
+"""Weighted steps between densely numbered states, and the model that they estimate."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from voi_torch.chains.linear import Csr
+from voi_torch.mdp.tabular import TabularMDP
+
+
+def number_distinct(keys: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct keys in order, and the place of each key among them.
+
+    All keys lie in ``0 .. limit - 1``.
+    """
+    if limit > 64 * len(keys) + 4096:
+        return np.unique(keys, return_inverse=True)
+    present = np.zeros(limit, dtype=bool)
+    present[keys] = True
+    distinct = present.nonzero()[0]
+    places = np.empty(limit, dtype=np.int64)
+    places[distinct] = np.arange(len(distinct))
+    return distinct, places.take(keys)
+
+
+def find(known: np.ndarray, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the places of ``states`` among the sorted ``known``, and whether they are there."""
+    if not len(known):
+        return np.zeros_like(states), np.zeros(states.shape, dtype=bool)
+    places = known.searchsorted(states).clip(max=len(known) - 1)
+    return places, known[places] == states
+
+
+@dataclass(frozen=True)
+class Experience:
+    """What happened in ``n`` states, as one entry for each distinct kind of step.
+
+    Attributes:
+        pairs: ``state * n_actions + action`` of each entry, in increasing order.
+        successors: The state that the step led to.
+        ended: Whether the step terminated its episode.
+        sums: ``[3, entries]``: the number of such steps, their rewards and their squared rewards.
+        starts: How often an episode began in each state, ``[n]``.
+    """
+
+    n_actions: int
+    pairs: np.ndarray
+    successors: np.ndarray
+    ended: np.ndarray
+    sums: np.ndarray
+    starts: np.ndarray
+
+    @property
+    def n_states(self) -> int:
+        return len(self.starts)
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.sums[0]
+
+    @cached_property
+    def sources(self) -> np.ndarray:
+        return self.pairs // self.n_actions
+
+    @cached_property
+    def actions(self) -> np.ndarray:
+        return self.pairs - self.sources * self.n_actions
+
+    def per_pair(self, entries: np.ndarray) -> np.ndarray:
+        """Add up one number an entry for each pair, giving ``[n, A]``."""
+        totals = np.bincount(self.pairs, entries, self.n_states * self.n_actions)
+        return totals.astype(np.float64, copy=False).reshape(self.n_states, self.n_actions)
+
+    def pair_means(self, totals: np.ndarray) -> np.ndarray:
+        """Return the mean per step of each pair, ``[n, A]``, and 0 where there is none."""
+        return self.per_pair(totals) / np.where(self.tries > 0, self.tries, 1)
+
+    @cached_property
+    def tries(self) -> np.ndarray:
+        """How often each action was taken in each state, ``[n, A]``."""
+        return self.per_pair(self.weights)
+
+    @cached_property
+    def visits(self) -> np.ndarray:
+        """How often each state was left, ``[n]``."""
+        return self.tries @ np.ones(self.n_actions)
+
+    @cached_property
+    def chances(self) -> np.ndarray:
+        """The probability of each entry, given its pair."""
+        return self.weights / self.tries.take(self.pairs)
+
+    @cached_property
+    def initial(self) -> np.ndarray:
+        """The distribution of first states. Where none is known, that of the visits."""
+        for weights in (self.starts, self.visits):
+            if (total := weights.sum()) > 1e-6:
+                return weights / total
+        return np.full(self.n_states, 1 / max(self.n_states, 1))
+
+    @cached_property
+    def reward_range(self) -> tuple[float, float]:
+        """The lowest and highest mean reward of an entry."""
+        means = self.sums[1] / self.weights
+        return (float(means.min()), float(means.max())) if len(means) else (0.0, 0.0)
+
+    @cached_property
+    def branching(self) -> float:
+        """The effective number of successors of a pair, judged by how often two steps agree."""
+        moves = self.weights * ~self.ended
+        n = self.per_pair(moves)
+        agreements = self.per_pair(moves * (moves - 1).clip(min=0))
+        repeated = n >= 2
+        return float(
+            (n[repeated].sum() + 1) / ((agreements[repeated] / (n[repeated] - 1)).sum() + 1)
+        )
+
+    def evened(self, weights: np.ndarray) -> np.ndarray:
+        """Return the scale ``[n, A]`` that gives every tried action its state's weight ``[n]``.
+
+        Without it, a group's actions would be judged in different states: those that tried them.
+        """
+        return weights[:, None] / np.where(self.tries > 0, self.tries, 1)
+
+    def pooled(
+        self, labels: np.ndarray, n_groups: int, scale: np.ndarray | None = None
+    ) -> "Experience":
+        """Return the experience of groups of states.
+
+        Args:
+            labels: The group of each state, ``[n]``.
+            scale: How much a step of each pair counts, ``[n, A]``. By default 1.
+        """
+        sums = self.sums if scale is None else self.sums * scale.take(self.pairs)
+        pairs = labels.take(self.sources) * self.n_actions + self.actions
+        keys = (pairs * n_groups + labels.take(self.successors)) * 2 + self.ended
+        keys, places = number_distinct(keys, n_groups**2 * self.n_actions * 2)
+        pairs, successors = np.divmod(keys >> 1, n_groups)
+        totals = np.array([np.bincount(places, row, len(keys)) for row in sums], dtype=np.float64)
+        starts = np.bincount(labels, self.starts, n_groups)
+        return Experience(self.n_actions, pairs, successors, keys & 1 == 1, totals, starts)
+
+    def transitions(self, staying: np.ndarray | None = None) -> Csr:
+        """Return the chances of moving on, ``[n * A, n]``. Untried pairs in ``staying`` loop."""
+        moves = ~self.ended
+        lengths = np.bincount(self.pairs[moves], minlength=self.tries.size)
+        loops = np.zeros(0, dtype=np.int64) if staying is None else np.flatnonzero(staying)
+        lengths[loops] = 1
+        indptr = np.concatenate([[0], lengths.cumsum()])
+        indices, data = np.empty(indptr[-1], dtype=np.int64), np.ones(indptr[-1])
+        seen = np.ones(indptr[-1], dtype=bool)
+        seen[indptr[loops]] = False
+        indices[indptr[loops]] = loops // self.n_actions
+        indices[seen], data[seen] = self.successors[moves], self.chances[moves]
+        return Csr(indptr, indices, data, self.n_states)
+
+    def average_value(self, discount: float) -> float:
+        """Return the value of taking average steps until an average episode ends."""
+        if not (total := self.weights.sum()):
+            return 0.0
+        ending = self.weights[self.ended].sum() / total
+        return float(self.sums[1].sum() / total / (1 - discount * (1 - ending)))
+
+    def cautious_model(self, discount: float) -> tuple[Csr, np.ndarray]:
+        """Return transitions ``[n * A, n]`` and rewards ``[n, A]`` that favour nothing untried.
+
+        An untried action stays put and pays less than any reward seen. A state that was never
+        left ends the episode with the average value.
+        """
+        low, high = self.reward_range
+        rewards, unknown = self.pair_means(self.sums[1]), self.visits == 0
+        untried = (self.tries == 0) & ~unknown[:, None]
+        rewards[untried] = min(low, 0) - 1e-3 * (max(high, -low) or 1)
+        rewards[unknown] = self.average_value(discount)
+        return self.transitions(untried), rewards
+
+    def to_mdp(self, discount: float) -> TabularMDP:
+        """Return the cautious model as a sparse :class:`TabularMDP`."""
+        transitions, rewards = self.cautious_model(discount)
+        matrix = transitions.to_scipy()
+        matrix.sum_duplicates()
+        return TabularMDP.trusted(matrix, rewards, initial=self.initial)

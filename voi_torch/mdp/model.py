@@ -1,0 +1,136 @@
+"""The model behind a refit: experience, decoded where the data support that, and solved."""
+
+from functools import cached_property
+
+import numpy as np
+
+from voi_torch.mdp.decoding import Decoding, decode, pooling_strength
+from voi_torch.mdp.experience import Experience, find, number_distinct
+from voi_torch.mdp.explorer import Explorer
+from voi_torch.mdp.planning import Plan
+from voi_torch.mdp.tabular import TabularMDP
+
+# With fewer effective successors than the first, no hidden state can have many observations.
+# From the second on, a state's own counts say so little that even rough classes help.
+_WORTH_TRYING = {"control": 2.9, "dynamics": 1.5, "decode": 0.0, "compress": np.inf}
+_CLEARLY_NOISY = 8.0
+_SURE = 0.9
+
+
+class Model:
+    """A planner's view of ``experience``, whose rows are the ground ``states``.
+
+    Args:
+        classes: An earlier decoding to continue from, ``[n]``, with -1 for a new state.
+        values: Earlier values to start planning from, ``[n]``.
+        settled: Whether ``classes`` were fitted to this very experience, and stay as they are.
+
+    Attributes:
+        decoding: The classes found, whether or not they are used.
+        decoded: Whether states are pooled by class.
+        units: The row of ``pooled`` for each state, ``[n]``.
+        pooled: The experience that is planned in.
+    """
+
+    def __init__(
+        self,
+        states: np.ndarray,
+        experience: Experience,
+        objective: str,
+        discount: float,
+        seed: int,
+        classes: np.ndarray | None = None,
+        values: np.ndarray | None = None,
+        settled: bool = False,
+    ) -> None:
+        self.states, self.experience, self.discount = states, experience, discount
+        self._start = values
+        self.decoding: Decoding | None = None
+        self.decoded, self.strength = False, 0.0
+        if len(states) > 1 and experience.branching >= _WORTH_TRYING[objective]:
+            self.decoding = decode(experience, classes, seed, objective != "dynamics", settled)
+            self.strength = pooling_strength(experience, self.decoding.classes)
+            needed = experience.weights.sum() / (experience.tries > 0).sum()
+            if experience.branching < _CLEARLY_NOISY:
+                needed = max(needed, 4 * experience.branching)
+            self.decoded = objective == "decode" or self.strength >= needed
+        self.units, self.pooled = np.arange(len(states)), experience
+        if self.decoding is not None and self.decoded:
+            self._pool(self.decoding.classes)
+
+    def separate(self, kinds: np.ndarray) -> None:
+        """Never pool states of different ``kinds``, ``[n]``. Call this before planning."""
+        self._pool(self.units * (kinds.max() + 1) + kinds)
+
+    def _pool(self, keys: np.ndarray) -> None:
+        used, self.units = number_distinct(keys, int(keys.max()) + 1)
+        self.pooled = self.experience.pooled(self.units, len(used))
+
+    @cached_property
+    def plan(self) -> Plan:
+        start = self._start
+        if start is not None and self.decoded:
+            start = np.bincount(self.units, start) / np.bincount(self.units)
+        return Plan(self.pooled, self.discount, start)
+
+    @cached_property
+    def candidates(self) -> np.ndarray:
+        """Each decoded state's unit, then a unit of each class that it might belong to instead."""
+        assert self.decoding is not None
+        members = np.empty(self.decoding.n_classes, dtype=np.int64)
+        members[self.decoding.classes] = self.units
+        return np.column_stack([self.units, members[self.decoding.candidates[:, 1:]]])
+
+    @cached_property
+    def q_values(self) -> np.ndarray:
+        """The action values of the states, ``[n, A]``."""
+        if self.decoding is None or not self.decoded:
+            return self.plan.q_values
+        e, chances = self.experience, self.decoding.chances
+        pooled = np.einsum("nk,nka->na", chances, self.plan.q_values[self.candidates])
+        # A state's own steps correct its class for as far as the class fails to explain them.
+        q, strength = pooled, max(self.strength, 4.0)
+        for _ in range(3):
+            future = self.discount * e.weights * ~e.ended * q.max(axis=1).take(e.successors)
+            q = (e.per_pair(e.sums[1] + future) + strength * pooled) / (e.tries + strength)
+        return q
+
+    def q_values_of(self, states: np.ndarray) -> np.ndarray:
+        """Return the action values of any ground states, ``[..., A]``."""
+        if not len(self.states):
+            return np.zeros((*states.shape, self.experience.n_actions))
+        known = self.pooled.visits[self.units] > 0
+        rarity = known * (self.experience.visits + 1) ** -2.0
+        places, found = find(self.states, states)
+        typical = rarity @ self.q_values / rarity.sum()
+        return np.where((found & known[places])[..., None], self.q_values[places], typical)
+
+    def loss(self, policy: np.ndarray) -> float:
+        """Return the share of the stake that a policy ``[n]`` over the states gives away."""
+        if not self.decoded:
+            return self.plan.loss(policy)
+        shape = self.pooled.tries.shape
+        pairs = self.units * shape[1] + policy
+        shares = np.bincount(pairs, self.experience.visits + 1e-9, shape[0] * shape[1]).reshape(
+            shape
+        )
+        return self.plan.loss(shares / shares.sum(axis=1, keepdims=True))
+
+    def reduced(self, labels: np.ndarray, n_groups: int, as_agent: bool) -> TabularMDP:
+        """Return the MDP over groups of states.
+
+        With ``as_agent``, states weigh as much as an agent that follows the plan visits them.
+        Otherwise every step counts the same.
+        """
+        scale = self.pooled.evened(self.plan.occupancy)[self.units] if as_agent else None
+        return self.experience.pooled(labels, n_groups, scale).to_mdp(self.discount)
+
+    def explorer(self, seed: int) -> Explorer:
+        """Return an optimistic planner. States whose class is in doubt explore on their own."""
+        units, pooled = self.units, self.pooled
+        if self.decoding is not None and self.decoded:
+            own = np.arange(len(units)) + pooled.n_states
+            keys = np.where(self.decoding.chances[:, 0] < _SURE, own, units)
+            used, units = number_distinct(keys, len(units) + pooled.n_states)
+            pooled = self.experience.pooled(units, len(used))
+        return Explorer.plan(self.states, units, pooled, self.discount, seed)

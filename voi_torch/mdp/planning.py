@@ -1,0 +1,95 @@
+"""The best behaviour in an empirical model, and what other policies lose beside it."""
+
+from functools import cached_property
+
+import numpy as np
+
+from voi_torch.chains.linear import Csr, entry_rows
+from voi_torch.mdp.bellman import evaluate_chain, optimal_q_values
+from voi_torch.mdp.experience import Experience
+
+_TOLERANCE = 1e-5
+_AGENT_EPSILON = 0.3
+
+
+def solve(
+    transitions: Csr, rewards: np.ndarray, discount: float, start: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the optimal action values ``[n, A]``, accurately enough to act on."""
+    return optimal_q_values(transitions, rewards, discount, True, start, _TOLERANCE)
+
+
+class Plan:
+    """The solution of an experience's cautious model.
+
+    Attributes:
+        q_values: ``[n, A]``.
+        values: ``[n]``.
+        policy: ``[n]``.
+    """
+
+    def __init__(
+        self, experience: Experience, discount: float, start: np.ndarray | None = None
+    ) -> None:
+        self.experience, self.discount = experience, discount
+        self.transitions, self.rewards = experience.cautious_model(discount)
+        self.q_values = solve(self.transitions, self.rewards, discount, start)
+        self.policy = self.q_values.argmax(axis=1)
+        self._first = np.arange(0, self.rewards.size, experience.n_actions)
+        self.values = self.q_values.take(self._first + self.policy)
+
+    @cached_property
+    def stake(self) -> float:
+        """How much better the optimal return is than the floor.
+
+        The floor is the return of choosing at random among the actions tried or, if the median
+        reward is negative and this is higher, that reward for ever.
+        """
+        e = self.experience
+        policy = self._spread
+        values = self._evaluate(self._chain(policy), (policy * self.rewards).sum(axis=1), 1e-3)
+        optimum, floor = e.initial @ self.values, e.initial @ values
+        idle = np.median(self.rewards[e.tries > 0]) / (1 - self.discount)
+        if floor < idle < min(0, optimum) - 0.02 * abs(idle):
+            floor = idle
+        noise = 3e-3 * np.abs(values).max()
+        return float(optimum - floor) if optimum - floor > noise else 0.0
+
+    def loss(self, policy: np.ndarray) -> float:
+        """Return the share of the stake that actions ``[n]`` or their chances ``[n, A]`` give away."""
+        if policy.ndim == 1:
+            pairs = self._first + policy
+            chain, regrets = self.transitions.take(pairs), self.values - self.q_values.take(pairs)
+        else:
+            chain, regrets = self._chain(policy), self.values - (policy * self.q_values).sum(axis=1)
+        if not self.stake or not regrets.any():
+            return 0.0
+        losses = self._evaluate(chain, regrets, 1e-3)
+        return max(float(self.experience.initial @ losses / self.stake), 0.0)
+
+    @cached_property
+    def occupancy(self) -> np.ndarray:
+        """Where an agent that mostly follows the plan spends its time, ``[n]``.
+
+        Every state that was left has some weight, and no other has any.
+        """
+        e = self.experience
+        policy = _AGENT_EPSILON * self._spread
+        policy.ravel()[self._first + self.policy] += 1 - _AGENT_EPSILON
+        backward = self._chain(policy).to_scipy().T.tocsr()
+        times = self._evaluate(Csr.of(backward), e.initial, 1e-2).clip(min=0) * (e.visits > 0)
+        return 0.9 * times / times.sum() + 0.1 * e.visits / e.visits.sum()
+
+    @cached_property
+    def _spread(self) -> np.ndarray:
+        """The policy that is uniform over the actions tried."""
+        allowed = (self.experience.tries > 0) | (self.experience.visits == 0)[:, None]
+        return allowed / allowed.sum(axis=1, keepdims=True)
+
+    def _chain(self, policy: np.ndarray) -> Csr:
+        indptr, indices, data, n = self.transitions
+        starts = np.ascontiguousarray(indptr[:: self.experience.n_actions])
+        return Csr(starts, indices, data * policy.take(entry_rows(self.transitions)), n)
+
+    def _evaluate(self, chain: Csr, rewards: np.ndarray, tolerance: float) -> np.ndarray:
+        return evaluate_chain(chain, rewards, self.discount, True, tolerance)
