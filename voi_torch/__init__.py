@@ -1,1 +1,17 @@
 """Shrink Markov chains and MDPs by value-of-information aggregation."""
+
+from voi_torch import chains
+from voi_torch.abstraction import StateAbstraction
+from voi_torch.aggregator import Aggregation, VoIAggregator, aggregate, evaluate_partition
+from voi_torch.mdp import TabularMDP, TransitionCounts
+
+__all__ = [
+    "Aggregation",
+    "StateAbstraction",
+    "TabularMDP",
+    "TransitionCounts",
+    "VoIAggregator",
+    "aggregate",
+    "chains",
+    "evaluate_partition",
+]

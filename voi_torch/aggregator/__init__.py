@@ -1,0 +1,7 @@
+"""Aggregation of Markov chains: the function, its result and the module."""
+
+from voi_torch.aggregator.fitting import aggregate, evaluate_partition
+from voi_torch.aggregator.module import VoIAggregator
+from voi_torch.aggregator.result import Aggregation, Level
+
+__all__ = ["Aggregation", "Level", "VoIAggregator", "aggregate", "evaluate_partition"]

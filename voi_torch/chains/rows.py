@@ -40,6 +40,9 @@ class Rows(ABC):
         """Return the same pattern with other entries."""
 
     @abstractmethod
+    def to_device(self, device: torch.device) -> Self: ...
+
+    @abstractmethod
     def transpose(self) -> Self:
         """Return the transposed matrices, ``[B, c, n]``."""
 
@@ -68,12 +71,11 @@ class Rows(ABC):
         """Add up the weighted rows of each group, giving ``[B, c, n_groups]``."""
 
     @abstractmethod
-    def repeat(self, times: int) -> Self:
-        """Return a batch in which each member stands ``times`` times in a row."""
+    def _take(self, members: Tensor) -> Self: ...
 
     @abstractmethod
-    def select(self, members: Tensor) -> Self:
-        """Return the members of the batch with these indices."""
+    def without_diagonal(self) -> Self:
+        """Return square matrices with zeros on their diagonals."""
 
     @abstractmethod
     def to_scipy(self) -> scipy.sparse.csr_array:
@@ -82,6 +84,14 @@ class Rows(ABC):
     def rmatmul(self, y: Tensor) -> Tensor:
         """Multiply the transpose by ``y``, ``[B, n, k]``, giving ``[B, c, k]``."""
         return self.transpose().matmul(y)
+
+    def select(self, members: Tensor) -> Self:
+        """Return these members of the batch, whose indices are distinct and in order."""
+        return self if len(members) == self.shape[0] else self._take(members)
+
+    def repeat(self, times: int) -> Self:
+        """Return a batch in which each member stands ``times`` times in a row."""
+        return self._take(torch.arange(self.shape[0], device=self.device).repeat_interleave(times))
 
     def row_sums(self) -> Tensor:
         return self.sum_rows(self.values)
@@ -102,6 +112,9 @@ class DenseRows(Rows):
 
     def with_values(self, values: Tensor) -> Self:
         return type(self)(values)
+
+    def to_device(self, device: torch.device) -> Self:
+        return type(self)(self.values.to(device))
 
     def transpose(self) -> Self:
         return type(self)(self.values.mT)
@@ -124,10 +137,12 @@ class DenseRows(Rows):
     def group_sums(self, labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
         return self.rmatmul(membership(labels, weights, n_groups))
 
-    def repeat(self, times: int) -> Self:
-        return type(self)(self.values.repeat_interleave(times, dim=0))
+    def without_diagonal(self) -> Self:
+        values = self.values.clone()
+        values.diagonal(dim1=1, dim2=2).zero_()
+        return type(self)(values)
 
-    def select(self, members: Tensor) -> Self:
+    def _take(self, members: Tensor) -> Self:
         return type(self)(self.values[members])
 
     def to_sparse(self) -> SparseRows:
@@ -181,6 +196,12 @@ class SparseRows(Rows):
         rows._pattern = self._pattern
         return rows
 
+    def to_device(self, device: torch.device) -> Self:
+        if device == self.device:
+            return self
+        indptr, indices, values = (x.to(device) for x in (self.indptr, self.indices, self.values))
+        return type(self)(indptr, indices, values, self.shape[2], self.shape[0])
+
     @cached_property
     def _transposed(self) -> Self:
         indptr, indices, order = self._pattern.flipped
@@ -230,11 +251,10 @@ class SparseRows(Rows):
         sums.scatter_add_(0, cells, self.by_row(weights).mul_(self.values))
         return sums.view(batch, c, n_groups)
 
-    def repeat(self, times: int) -> Self:
-        members = torch.arange(self.shape[0], device=self.device)
-        return self.select(members.repeat_interleave(times))
+    def without_diagonal(self) -> Self:
+        return self.with_values(self.values * (self.row_indices != self.indices))
 
-    def select(self, members: Tensor) -> Self:
+    def _take(self, members: Tensor) -> Self:
         _, n, c = self.shape
         lengths = self.indptr.diff().view(-1, n)[members]
         indptr = torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))

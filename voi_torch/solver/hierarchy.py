@@ -7,7 +7,7 @@ from torch import Tensor
 
 from voi_torch.solver.critical import split_strengths
 from voi_torch.solver.problem import Groups, Problem
-from voi_torch.solver.regroup import best_partners, pool
+from voi_torch.solver.regroup import best_partners, close_gaps, pool
 
 
 def merge_tree(problem: Problem, groups: Groups) -> tuple[Tensor, Tensor]:
@@ -34,27 +34,35 @@ def merge_tree(problem: Problem, groups: Groups) -> tuple[Tensor, Tensor]:
     return torch.stack(slots[::-1], 1), torch.cat(gains[::-1], 1)
 
 
-def level_strengths(
-    problem: Problem, labels: Tensor, slots: Tensor, max_restarts: int = 32
-) -> Tensor:
-    """Return ``1 / β_c`` of the least stable group on each level of a tree, ``[B, m]``.
+def labels_at(leaves: Tensor, slots: Tensor, n_groups: Tensor) -> Tensor:
+    """Return the labels, without gaps, of each member's level with ``n_groups`` (``[B]``)."""
+    level = slots[torch.arange(len(slots), device=slots.device), n_groups - 1].gather(1, leaves)
+    used = torch.zeros_like(slots[:, 0]).scatter_(1, level, 1)
+    return close_gaps(used).gather(1, level)
 
-    A tree has only ``2m - 1`` different groups, and they share one iteration.
+
+def split_groups(slots: Tensor) -> Tensor:
+    """Mark the slots of the group that splits between each level and the next, ``[B, m - 1, m]``."""
+    moved = (slots[:, :-1] != slots[:, 1:]).long().argmax(-1, keepdim=True)
+    return slots[:, :-1] == slots[:, :-1].gather(2, moved)
+
+
+def level_betas(problem: Problem, leaves: Tensor, slots: Tensor) -> Tensor:
+    """Return the critical β at which each level appears, ``[B, m]``; 0 for the first.
+
+    That is the β at which the least stable group of the level before it splits. A tree has only
+    ``2m - 1`` different groups, and they share one iteration.
     """
     batch, m, _ = slots.shape
-    identity = torch.arange(m, device=slots.device)
-    # Level k holds one group that level k + 1 does not: the one that a moving slot joins.
-    moved = (slots[:, :-1] != slots[:, 1:]).long().argmax(-1, keepdim=True)
-    joined = slots[:, :-1].gather(2, moved)
-    nodes = torch.cat(
-        [slots[:, :-1] == joined, (identity[:, None] == identity).expand(batch, -1, -1)], 1
-    )
-    psi = nodes.mT.to(problem.weights.dtype).gather(
-        1, labels.unsqueeze(-1).expand(-1, -1, 2 * m - 1)
-    )
-    strengths = split_strengths(problem, psi, max_restarts=max_restarts)[0]
-    current, levels = strengths[:, m - 1 :], [strengths[:, m - 1 :].amax(1)]
+    parents = split_groups(slots)
+    singles = torch.eye(m, dtype=torch.bool, device=slots.device).expand(batch, -1, -1)
+    nodes = torch.cat([parents, singles], 1).mT.to(problem.weights.dtype)
+    psi = nodes.gather(1, leaves.unsqueeze(-1).expand(-1, -1, 2 * m - 1))
+    strengths = split_strengths(problem, psi)[0]
+    current, betas = strengths[:, m - 1 :], []
     for k in range(m - 2, -1, -1):
-        current = torch.where(nodes[:, k], strengths[:, k : k + 1], current)
-        levels.append(current.amax(1))
-    return torch.stack(levels[::-1], 1)
+        current = torch.where(parents[:, k], strengths[:, k : k + 1], current)
+        betas.append(current.amax(1).reciprocal())
+    betas.append(torch.zeros_like(current[:, 0]))
+    # A group cannot split before it exists.
+    return torch.stack(betas[::-1], 1).cummax(1).values

@@ -93,7 +93,7 @@ def pool(x: Tensor, target: Tensor) -> Tensor:
     return torch.zeros_like(x).scatter_add_(2, target.unsqueeze(1).expand_as(x), x)
 
 
-def merge_down(problem: Problem, labels: Tensor, capacity: int, n_groups: int) -> Tensor:
+def merge_down(problem: Problem, labels: Tensor, capacity: int, n_groups: Tensor | int) -> Tensor:
     """Merge the cheapest pairs until at most ``n_groups`` are left and no two are alike.
 
     The labels come in below ``capacity``, and go out without gaps.

@@ -40,7 +40,7 @@ def partition(
         problem: The weights and terms.
         n_groups: The most groups to use.
         seed: Fixes the result.
-        start: Labels below ``n_groups`` to improve, in place of a new start and of annealing.
+        start: Labels below ``n_groups`` to improve, in place of a new start.
         effort: Scales the length of the annealing. At 0 there is none.
     """
     m = min(n_groups, problem.n_states)
@@ -49,8 +49,7 @@ def partition(
     if problem.n_states <= ENUMERATE_UP_TO:
         return exact_partition(problem, m)
     if start is not None:
-        problem = _narrowed(problem)
-        return _place_weightless(problem, _resume(problem, start, n_groups, seed), n_groups)
+        return improve(_narrowed(problem), start, n_groups, seed, effort)
     problem, spectrum = prepare(problem, m + 3, seed)
     return partition_from(problem, spectrum, m, seed, effort)
 
@@ -59,7 +58,7 @@ def exact_partition(problem: Problem, n_groups: int) -> Tensor:
     """Return the optimal labels, with the fewest groups that reach the optimum."""
     labels, scores = best_partitions(problem, min(n_groups, problem.n_states))
     level = (scores < scores[:, -1:] - 1e-13 * (1 + scores.abs())).sum(1)
-    return _place_weightless(
+    return place_weightless(
         problem, own(labels.mT, level[:, None].expand_as(labels[:, 0])), n_groups
     )
 
@@ -84,9 +83,25 @@ def partition_from(
 
     def search(members: Tensor) -> Tensor:
         part = problem.select(members)
-        better = converge_spectrum(part, Spectrum(*(x[members] for x in spectrum)))
-        start = cluster_directions(better.vectors[..., : m - 1], part.weights, m, n_steps=6)
-        return _place_weightless(part, refine(part, start, m, seed, effort), m)
+        better = converge_spectrum(part, spectrum.select(members))
+        start = cluster_directions(better.vectors[..., : m - 1], part.weights, m, n_steps=4)
+        return improve(part, start, m, seed, effort)
+
+    return redo(labels, ~clear, search)
+
+
+def improve(problem: Problem, labels: Tensor, m: int, seed: int, effort: float) -> Tensor:
+    """Improve a start, leaving its groups in their slots if they stand clear."""
+    labels = harden(problem, labels, m, max_steps=1)
+    groups = problem.gather(labels, m)
+    clear = _stands_clear(problem, groups, labels, torch.zeros_like(groups.alpha[:, 0]))
+    if clear.any():
+        gain = propose_splits(problem, labels, m, seed, n_steps=3, n_updates=0).gain.amax(1)
+        clear &= merge_bounds(problem, groups).amin((1, 2)) > 2 * gain
+
+    def search(members: Tensor) -> Tensor:
+        part = problem.select(members)
+        return place_weightless(part, refine(part, labels[members], m, seed, effort), m)
 
     return redo(labels, ~clear, search)
 
@@ -140,7 +155,7 @@ def redo(labels: Tensor, mask: Tensor, solve: Callable[[Tensor], Tensor]) -> Ten
 def _regroup(mover: Mover, labels: Tensor, max_rounds: int) -> tuple[Tensor, Tensor]:
     """Split every group and merge back down, for as long as that pays.
 
-    Returns the labels, and whether they are stable with no split near the cost of a merge.
+    Returns the labels, and whether they have settled with no split near the cost of a merge.
     """
     problem, m = mover.problem, mover.n_groups
     groups = problem.gather(labels, m)
@@ -159,20 +174,8 @@ def _regroup(mover: Mover, labels: Tensor, max_rounds: int) -> tuple[Tensor, Ten
             break
     groups = problem.gather(labels, m)
     cheapest = best_partners(problem, groups)[0].amin(1)
-    settled = (cheapest > 4 * splits.gain.amax(1)) & ~active & is_stable(problem, groups, labels)
+    settled = (cheapest > 3 * splits.gain.amax(1)) & ~active
     return labels, settled
-
-
-def _resume(problem: Problem, labels: Tensor, m: int, seed: int) -> Tensor:
-    """Improve the labels of an earlier fit, leaving groups in their slots where they hold."""
-    groups = problem.gather(labels, m)
-    gain = propose_splits(problem, labels, m, seed, n_steps=2, n_updates=0).gain.amax(1)
-
-    def improve(members: Tensor) -> Tensor:
-        part = problem.select(members)
-        return _regroup(Mover(part, m, seed), labels[members], max_rounds=6)[0]
-
-    return redo(labels, ~_stands_clear(problem, groups, labels, 2 * gain), improve)
 
 
 def _stands_clear(problem: Problem, groups: Groups, labels: Tensor, split_gain: Tensor) -> Tensor:
@@ -189,7 +192,7 @@ def _narrowed(problem: Problem) -> Problem:
     return problem.to(torch.float64 if faint.any() else torch.float32)
 
 
-def _place_weightless(problem: Problem, labels: Tensor, m: int) -> Tensor:
+def place_weightless(problem: Problem, labels: Tensor, m: int) -> Tensor:
     """Put states without weight, which no gain moves, with their nearest centre."""
     weightless = problem.weights == 0
     if not weightless.any():

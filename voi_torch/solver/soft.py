@@ -74,7 +74,7 @@ def relax(objective: FreeEnergy, psi: Tensor, max_cycles: int = 512) -> tuple[Te
         better = (values[0] <= values[1] + blur)[:, None, None]
         reach = torch.where(better, reach.maximum(4 * length), (length / 4).clamp(min=2))
         psi = torch.where(done, psi, torch.where(better, jump, twice))
-        done = done | (step.abs().amax((1, 2), keepdim=True) <= _tolerance(psi))
+        done = done | (step.abs().amax((1, 2), keepdim=True) <= tolerance(psi))
         if is_check(cycle) and done.all():
             break
         groups = problem.gather_soft(psi)
@@ -82,9 +82,9 @@ def relax(objective: FreeEnergy, psi: Tensor, max_cycles: int = 512) -> tuple[Te
 
 
 def trace_updates(
-    objective: FreeEnergy, psi: Tensor, max_steps: int = 4096
-) -> tuple[Tensor, Trace]:
-    """Run the paper's plain updates from ``psi``, and record each."""
+    objective: FreeEnergy, psi: Tensor, max_steps: int = 16_384
+) -> tuple[Tensor, Tensor, Trace]:
+    """Like ``relax``, with the paper's plain updates and a record of each."""
     problem = objective.problem
     groups, rows = problem.gather_soft(psi), []
     for step in range(1, max_steps + 1):
@@ -92,23 +92,31 @@ def trace_updates(
         groups = problem.gather_soft(psi)
         surprise = -((psi * floored(previous).log()).sum(-1) * problem.weights).sum(-1)
         rows.append((objective.value(psi, groups), problem.distortion(groups), surprise))
-        if is_check(step) and (psi - previous).abs().max() <= _tolerance(psi):
+        done = (psi - previous).abs().amax((1, 2)) <= tolerance(psi)
+        if is_check(step) and done.all():
             break
-    return psi, Trace(*(torch.stack(column, -1) for column in zip(*rows, strict=True)))
+    return psi, done, Trace(*(torch.stack(column, -1) for column in zip(*rows, strict=True)))
 
 
 def solve_soft(
-    objective: FreeEnergy, psi: Tensor, max_groups: int, seed: int
-) -> tuple[Tensor, Tensor]:
+    objective: FreeEnergy, psi: Tensor, max_groups: int, seed: int, record: bool = False
+) -> tuple[Tensor, Tensor, Trace | None]:
     """Relax ``psi``, merge duplicate groups and split unstable ones, until none is left.
 
-    Returns ``psi`` with its groups in use first, and whether each member converged.
+    Returns ``psi`` with its groups in use first, whether each member converged and, if ``record``
+    is set, the trace of the updates since the last split.
     """
     problem = objective.problem
-    psi, converged = relax(objective, psi)
-    psi = merge_duplicates(problem, psi)
+
+    def settle(psi: Tensor) -> tuple[Tensor, Tensor, Trace | None]:
+        psi, done, trace = (
+            trace_updates(objective, psi) if record else (*relax(objective, psi), None)
+        )
+        return merge_duplicates(problem, psi), done, trace
+
+    psi, converged, trace = settle(psi)
     if objective.penalty == "entropy":
-        return psi, converged
+        return psi, converged, trace
     value = objective.value(psi, problem.gather_soft(psi))
     active = torch.ones_like(converged)
     for round_ in range(max_groups):
@@ -116,13 +124,15 @@ def solve_soft(
         active &= grew
         if not active.any():
             break
-        trial, settled = relax(objective, trial)
-        trial = merge_duplicates(problem, trial)
+        trial, settled, trial_trace = settle(
+            torch.where(active[:, None, None], *same_width(trial, psi))
+        )
         trial_value = objective.value(trial, problem.gather_soft(trial))
         active &= trial_value < value
         psi = torch.where(active[:, None, None], *same_width(trial, psi))
         value, converged = trial_value.where(active, value), settled.where(active, converged)
-    return _used_first(psi, problem.weights), converged
+        trace = trial_trace if record and active.any() else trace
+    return _used_first(psi, problem.weights), converged, trace
 
 
 def solve_for_information(
@@ -138,19 +148,26 @@ def solve_for_information(
     high = torch.full_like(low, torch.inf)
     converged = torch.ones_like(low, dtype=torch.bool)
     done = (first == 0) | (limit == 0)
-    ceiling = 1e6 * low
+    ceiling, beyond = 1e6 * low, psi
     for step in range(1, 49):
         if is_check(step) and done.all():
             break
         beta = torch.where(high.isinf(), 2 * low, (low * high).sqrt())
-        trial, settled = solve_soft(FreeEnergy(problem, beta), psi, max_groups, seed)
+        trial, settled, _ = solve_soft(FreeEnergy(problem, beta), psi, max_groups, seed)
         used = information(trial, problem.weights)
-        fits = (used <= limit) & ~done
+        fits, exceeds = (used <= limit) & ~done, (used > limit) & ~done
         psi = torch.where(fits[:, None, None], *same_width(trial, psi))
-        low, high = beta.where(fits, low), high.where(fits | done, beta)
+        beyond = torch.where(exceeds[:, None, None], *same_width(trial, beyond))
+        low, high = beta.where(fits, low), beta.where(exceeds, high)
         converged = settled.where(fits, converged)
-        done = done | (fits & (used >= limit * (1 - 1e-4))) | (high < low * (1 + 1e-6))
-        done = done | (low > ceiling)
+        done = done | (fits & (used >= 0.999 * limit)) | (high < 1.0005 * low) | (low > ceiling)
+
+    # Where I jumps over the limit, the best partition uses each side for a share of the time.
+    under, over = (information(x, problem.weights) for x in (psi, beyond))
+    room = psi.any(1).sum(1) + beyond.any(1).sum(1) <= max_groups
+    share = (limit * (1 - 1e-9) - under) / (over - under)
+    share = share.where(room & (under < 0.99 * limit) & (over > limit), 0)[:, None, None]
+    psi = torch.cat([(1 - share) * psi, share * beyond], -1)
     return _used_first(psi, problem.weights), low, converged
 
 
@@ -182,7 +199,7 @@ def merge_duplicates(problem: Problem, psi: Tensor) -> Tensor:
         groups = problem.gather_soft(psi)
         costs, partner = best_partners(problem, groups)
         lighter = groups.alpha.minimum(groups.alpha.gather(1, partner))
-        costs = costs - _tolerance(psi) * lighter
+        costs = costs - tolerance(psi) * lighter
         if not (costs <= 0).any():
             break
         psi = pool(psi, choose_merges(costs, partner, quota=0))
@@ -202,5 +219,6 @@ def _used_first(psi: Tensor, weights: Tensor) -> Tensor:
     return psi.gather(2, order.unsqueeze(1).expand(-1, psi.shape[1], -1))
 
 
-def _tolerance(psi: Tensor) -> float:
+def tolerance(psi: Tensor) -> float:
+    """Return the change in ``psi`` below which an update counts as standing still."""
     return 1e-10 if psi.dtype == torch.float64 else 2e-5

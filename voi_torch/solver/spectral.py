@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.solver.problem import Problem
-from voi_torch.solver.schedule import is_check, noise
+from voi_torch.solver.schedule import noise
 from voi_torch.solver.terms import SquaredTerm, floored
 from voi_torch.solver.updates import harden
 
@@ -20,6 +20,11 @@ class Spectrum(NamedTuple):
     vectors: Tensor
     """Functions of the state with unit weighted variance, ``[B, n, k]``."""
 
+    def select(self, members: Tensor) -> "Spectrum":
+        if len(members) == len(self.values):
+            return self
+        return Spectrum(self.values[members], self.vectors[members])
+
 
 def leading_spectrum(problem: Problem, size: int, seed: int, n_steps: int = 3) -> Spectrum:
     """Estimate ``size`` eigenpairs by a few steps of subspace iteration."""
@@ -31,33 +36,42 @@ def leading_spectrum(problem: Problem, size: int, seed: int, n_steps: int = 3) -
     return _rayleigh_ritz(respond, weights, respond(shift))
 
 
-def converge_spectrum(problem: Problem, spectrum: Spectrum, max_rounds: int = 12) -> Spectrum:
-    """Improve the estimate with Chebyshev filters, which cope with the tiny gaps of a lattice."""
+def filter_spectrum(problem: Problem, spectrum: Spectrum, cut: Tensor, max_degree: int) -> Spectrum:
+    """Improve the estimate with a Chebyshev filter that damps the values below ``cut``, ``[B]``."""
     respond, weights = problem.linearise(problem.whole()), problem.weights.unsqueeze(-1)
-    active = torch.ones_like(weights[:, :1], dtype=torch.bool)
-    size = spectrum.values.shape[1]
+    top = floored(spectrum.values[:, None, :1])
+    cut = cut[:, None, None].maximum(1e-3 * top)
+    # Stop while the weakest direction is still visible beside the strongest in float32.
+    degree = (5 / (2 * top / cut - 1).clamp(min=1.0001).acosh()).clamp(1, max_degree).floor()
+    least, most = (int(x) for x in degree.aminmax())
+    previous, current = spectrum.vectors, spectrum.vectors
+    scaled = weights * (4 / cut)
+    for step in range(most):
+        following = respond(current * scaled).sub_(current, alpha=2)
+        following = following.sub_(previous) if step else following.div_(2)
+        if step >= least:
+            following = torch.where(degree > step, following, current)
+        previous, current = current, following
+    return _rayleigh_ritz(respond, weights, current)
+
+
+def converge_spectrum(problem: Problem, spectrum: Spectrum, max_rounds: int = 12) -> Spectrum:
+    """Filter until the values settle, which copes with the tiny gaps of a lattice."""
+    weights = problem.weights.unsqueeze(-1)
+    active = torch.ones_like(problem.weights[:, :1], dtype=torch.bool)
     for round_ in range(1, max_rounds + 1):
-        top = floored(spectrum.values[:, None, :1])
-        cut = spectrum.values[:, None, -1:].maximum(1e-3 * top)
-        # Damp [0, cut], for as many steps as leave the weakest direction visible in float32.
-        degree = (4 / (2 * top / cut - 1).clamp(min=1.0001).acosh()).clamp(1, 12).floor() * active
-        if is_check(round_) and not degree.any():
-            break
-        previous, current = spectrum.vectors, spectrum.vectors
-        for step in range(min(3 * round_, 12)):
-            stretched = respond(current * weights).mul_(2 / cut).sub_(current)
-            following = stretched.mul_(2).sub_(previous) if step else stretched
-            previous, current = current, torch.where(degree > step, following, current)
-        better = _rayleigh_ritz(respond, weights, current)
-        rise = (better.values - spectrum.values).mean(-1)[:, None, None]
+        better = filter_spectrum(problem, spectrum, spectrum.values[:, -1], min(3 * round_, 16))
+        rise = (better.values - spectrum.values).mean(1, keepdim=True)
         spectrum = Spectrum(
-            torch.where(active[:, 0], better.values, spectrum.values),
-            torch.where(active, better.vectors, spectrum.vectors),
+            torch.where(active, better.values, spectrum.values),
+            torch.where(active.unsqueeze(-1), better.vectors, spectrum.vectors),
         )
-        active &= rise > 0.03 * (better.values[:, None, :1] - better.values[:, None, -1:])
+        active &= rise > 0.05 * (better.values[:, :1] - better.values[:, -1:])
         # Vectors that close in on a few light states say nothing about where the mass divides.
-        kurtosis = (better.vectors.square().square_() * weights).sum(1, keepdim=True)
-        active &= kurtosis.median(-1, keepdim=True).values < 4 * size
+        kurtosis = (better.vectors.square().square_() * weights).sum(1)
+        active &= kurtosis.median(1, keepdim=True).values < 4 * kurtosis.shape[1]
+        if not active.any():
+            break
     return spectrum
 
 

@@ -123,6 +123,8 @@ class KLTerm(Term):
         return (1 - overlap).clamp_(min=0).mul_(_pair_mass(sums.sum(1))).mul_(2)
 
     def move_costs(self, weights: Tensor) -> MoveCosts:
+        if self.is_smooth:
+            return self._pooled_move_costs(weights)
         rows = self.rows.to_sparse()
         entries = floored(rows.values * rows.by_row(weights))
         cell_rows, cell_columns, cell_entries = _distinct_entries(rows, entries)
@@ -141,13 +143,37 @@ class KLTerm(Term):
 
         return costs
 
+    @property
+    def is_smooth(self) -> bool:
+        """Whether the rows are so many and so full that no single entry sways a centre."""
+        return self.rows.n_entries >= max(2**17, 128 * self.rows.shape[1])
+
+    def _pooled_move_costs(self, weights: Tensor) -> MoveCosts:
+        """Let one typical entry stand for each column, which needs no logarithm per entry."""
+        mass = weights.unsqueeze(-1)
+        squares = self.rows.with_values(self.rows.values.square()).rmatmul(mass.square())
+        typical = floored(squares / floored(self.rows.rmatmul(mass)))
+
+        def costs(sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
+            present = floored(sums)
+            held = typical.minimum(present)
+            join, stay = _growth(present, typical), _growth(floored(present - held), held)
+            return self._column_costs(join, stay, weights, sums, labels)
+
+        return costs
+
     def move_bounds(self, weights: Tensor, sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
         # With x at most the largest entry, log T + 1 - min(x / T, 1) is at most the growth at the
         # state's own group, and log(T + x / 2) + 1 is at least the growth at any other.
         largest, present = self.rows.column_maxima(weights).unsqueeze(-1), floored(sums)
-        join = torch.add(present, largest, alpha=0.5).log_()
-        stay = present.log().sub_((largest / present).clamp_(max=1))
-        join, stay = self.rows.matmul(torch.cat([join, stay], -1).add_(1)).chunk(2, -1)
+        join = torch.add(present, largest, alpha=0.5).log_().add_(1)
+        stay = present.log().sub_((largest / present).clamp_(max=1)).add_(1)
+        return self._column_costs(join, stay, weights, sums, labels)
+
+    def _column_costs(
+        self, join: Tensor, stay: Tensor, weights: Tensor, sums: Tensor, labels: Tensor
+    ) -> Tensor:
+        join, stay = self.rows.matmul(torch.cat([join, stay], -1)).chunk(2, -1)
         gains = join.scatter(-1, labels.unsqueeze(-1), own(stay, labels).unsqueeze(-1))
         mass = floored(weights * self.totals).unsqueeze(-1)
         return self._mass_costs(mass, sums, labels).sub_(gains)

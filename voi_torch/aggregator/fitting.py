@@ -1,0 +1,277 @@
+"""``aggregate``: read a chain, hand it to the right part of the solver, and wrap the result."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from voi_torch._runtime import plain_tensors
+from voi_torch.aggregator.options import Options
+from voi_torch.aggregator.result import Aggregation
+from voi_torch.chains.rows import DenseRows, Rows, membership
+from voi_torch.chains.states import read_states
+from voi_torch.chains.validation import (
+    as_float_tensor,
+    read_counts,
+    read_transitions,
+    read_weights,
+)
+from voi_torch.chains.weights import default_weights
+from voi_torch.solver.choice import Rule, choose_partition
+from voi_torch.solver.counts import count_problem, partition_counts
+from voi_torch.solver.problem import Problem, group_totals
+from voi_torch.solver.regroup import merge_down
+from voi_torch.solver.search import exact_partition, partition, place_weightless
+from voi_torch.solver.soft import (
+    FreeEnergy,
+    Penalty,
+    Trace,
+    solve_for_information,
+    solve_soft,
+    tolerance,
+)
+from voi_torch.solver.terms import KLTerm
+
+
+class Chain(NamedTuple):
+    """A checked input."""
+
+    problem: Problem
+    batch_shape: torch.Size
+    counts: Rows | None
+
+
+@plain_tensors()
+def aggregate(
+    transitions: Any,
+    n_groups: int | None = None,
+    *,
+    beta: float | None = None,
+    max_information: float | None = None,
+    weights: Any = None,
+    counts: bool = False,
+    max_groups: int | None = None,
+    start: Any = None,
+    penalty: Penalty = "information",
+    rule: Rule = "knee",
+    exact: bool = False,
+    trace: bool = False,
+    effort: float = 1.0,
+    seed: int = 0,
+) -> Aggregation:
+    """Group the states of a Markov chain so that the groups say most about the next state.
+
+    With no settings, the number of groups is chosen and the partition is hard.
+
+    Args:
+        transitions: A row-stochastic ``[..., n, n]`` tensor, array or nested list, or one SciPy or
+            torch sparse matrix.
+        n_groups: Find the best hard partition with this many groups, or with fewer if more would
+            gain nothing. With ``beta``, start from it and use no more.
+        beta: Find the soft solution at this β, which sets the group count.
+        max_information: Find the soft solution of least distortion with I(state; group) at most
+            this many nats.
+        weights: One per state. The default is the stationary distribution for an irreducible chain
+            (see ``chains.weights``), and each row's share for counts.
+        counts: The matrix holds observed counts. The fit then ignores their sampling noise.
+        max_groups: The most groups that may be chosen; 256 by default.
+        start: An earlier ``Aggregation``, or labels, to continue from.
+        penalty: ``"entropy"`` penalises the certainty of the assignments, not their information.
+        rule: How to choose the count: at the knee, or by the paper's ``"finite_sample"`` bound.
+        exact: Enumerate all partitions, for up to 16 states. Up to 10, that is done anyway.
+        trace: Run the paper's plain updates, and record them in ``result.trace``.
+        effort: Scales the annealing that follows where the groups are not clear; 0 skips it.
+        seed: The same input and seed give the same result. Global random state is left alone.
+    """
+    options = Options(
+        n_groups, beta, max_information, max_groups, penalty, rule, exact, trace, effort, seed
+    )
+    chain = read_chain(transitions, weights, counts)
+    return solve(chain, options, None if start is None else read_partition(start, chain, "start"))
+
+
+@plain_tensors()
+def evaluate_partition(
+    transitions: Any, partition: Any, *, weights: Any = None, counts: bool = False
+) -> Aggregation:
+    """Return the reduced chain, total distortion and diagnostics of a given partition.
+
+    Args:
+        transitions: As for ``aggregate``, as are ``weights`` and ``counts``.
+        partition: Labels ``[..., n]``, which are renumbered in order without gaps, or soft
+            assignments ``[..., n, m]``.
+    """
+    chain = read_chain(transitions, weights, counts)
+    given = read_partition(partition, chain, "partition")
+    if given.ndim == 3:
+        beta = torch.full_like(given[:, 0, 0], torch.nan)
+        return _soft_result(chain, given, beta, converged=beta.isnan())
+    return _hard_result(chain, given)
+
+
+def read_chain(
+    transitions: Any, weights: Any, counts: bool, device: torch.device | None = None
+) -> Chain:
+    rows, batch_shape = (read_counts if counts else read_transitions)(transitions)
+    if device is not None:
+        rows = rows.to_device(device)
+    if isinstance(rows, DenseRows) and _is_mostly_zeros(rows):
+        rows = rows.to_sparse()
+    given = None if weights is None else read_weights(weights, rows, batch_shape)
+    if not counts:
+        problem = Problem(default_weights(rows) if given is None else given, [KLTerm(rows)])
+        return Chain(problem, batch_shape, None)
+    problem = count_problem(rows)
+    if given is not None:
+        given = given * (problem.weights > 0)
+        if not given.any(1).all():
+            raise ValueError("weights lie only on states with no counts. Weight one that was left.")
+        problem = Problem(given / given.sum(1, keepdim=True), problem.terms)
+    return Chain(problem, batch_shape, rows)
+
+
+def read_partition(partition: Any, chain: Chain, name: str) -> Tensor:
+    """Return labels without gaps, ``[B, n]``, or soft assignments, ``[B, n, m]``."""
+    weights, n = chain.problem.weights, chain.problem.n_states
+    if isinstance(partition, Aggregation):
+        partition = partition.labels if partition.beta.isinf().all() else partition.psi
+    values, shape = as_float_tensor(partition, name), (*chain.batch_shape, n)
+    if values.shape in (shape, (n,)):
+        labels = torch.tensor(read_states(partition, name), device=weights.device)
+        return labels.unique(return_inverse=True)[1].expand(shape).reshape(-1, n)
+    if values.shape[:-1] not in (shape, (n,)):
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}. Pass one label for each state, {shape}, "
+            "or a row of group probabilities for each."
+        )
+    psi = values.to(weights).expand(*shape, -1).reshape(-1, n, values.shape[-1])
+    bad = ~((psi >= 0).all(-1) & ((psi.sum(-1) - 1).abs() < 1e-3))
+    if bad.any():
+        state = int(bad.nonzero()[0, 1])
+        raise ValueError(f"Row {state} of {name} must be non-negative and sum to 1. Normalise it.")
+    return psi / psi.sum(-1, keepdim=True)
+
+
+def solve(chain: Chain, options: Options, start: Tensor | None) -> Aggregation:
+    """Run the solver, from the labels or soft assignments in ``start`` if there are any."""
+    capacity = options.capacity(chain.problem.n_states)
+    if start is not None:
+        width = start.shape[-1] if start.ndim == 3 else int(start.max()) + 1
+        if width > capacity:
+            start = _merge_start(chain.problem, start, width, capacity)
+    if options.is_soft:
+        return _solve_soft(chain, options, capacity, start)
+    if start is not None and start.ndim == 3:
+        start = start.argmax(-1)
+    labels, clear = _solve_hard(chain, options, capacity, start)
+    return _hard_result(chain, _numbered(chain.problem, labels, start), clear)
+
+
+def step_once(chain: Chain, psi: Tensor, beta: float) -> Aggregation:
+    """Make one plain update from ``psi``."""
+    objective = FreeEnergy(chain.problem, torch.full_like(psi[:, 0, 0], beta))
+    update = objective.update(chain.problem.gather_soft(psi))
+    converged = (update - psi).abs_().amax((1, 2)) <= tolerance(psi)
+    return _soft_result(chain, update, objective.beta, converged)
+
+
+def _merge_start(problem: Problem, start: Tensor, width: int, capacity: int) -> Tensor:
+    labels = start.argmax(-1) if start.ndim == 3 else start
+    return merge_down(problem, labels, width, capacity)
+
+
+def _solve_hard(
+    chain: Chain, options: Options, capacity: int, start: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    problem, seed, effort = chain.problem, options.seed, options.effort
+    if options.exact:
+        return exact_partition(problem, capacity), None
+    if chain.counts is not None:
+        count = capacity if options.n_groups else None
+        labels, clear = partition_counts(
+            chain.counts, problem, count, capacity, seed, effort, start, options.rule
+        )
+        return labels, None if count else clear
+    if options.n_groups:
+        return partition(problem, capacity, seed, start, effort if start is None else 0), None
+    return choose_partition(problem, capacity, seed, effort, options.rule)
+
+
+def _solve_soft(chain: Chain, options: Options, capacity: int, start: Tensor | None) -> Aggregation:
+    problem, seed = chain.problem, options.seed
+    if problem.n_entries <= 2**22:
+        problem = problem.to(torch.float64)
+    ones = torch.ones_like(problem.weights)
+    if options.max_information is not None:
+        psi, beta, converged = solve_for_information(
+            problem, options.max_information, capacity, seed
+        )
+        return _soft_result(chain, _ordered(psi), beta, converged)
+
+    warm = start is not None
+    if start is None and options.n_groups:
+        start = _solve_hard(chain, options, capacity, None)[0]
+    if start is None:
+        psi = ones.unsqueeze(-1)
+    else:
+        psi = start.to(ones) if start.ndim == 3 else membership(start, ones, int(start.max()) + 1)
+    beta = torch.full_like(ones[:, 0], min(max(options.beta or 0, 1e-30), 1e30))
+    objective = FreeEnergy(problem, beta, options.penalty)
+    psi, converged, trace = solve_soft(objective, psi, capacity, seed, record=options.trace)
+    psi = psi if warm else _ordered(psi)
+    return _soft_result(chain, psi, torch.full_like(beta, options.beta or 0), converged, trace)
+
+
+def _soft_result(
+    chain: Chain,
+    psi: Tensor,
+    beta: Tensor,
+    converged: Tensor,
+    trace: Trace | None = None,
+) -> Aggregation:
+    psi = psi.to(chain.problem.weights.dtype)
+    return Aggregation(
+        chain.problem, chain.batch_shape, psi.argmax(-1), beta.to(psi), converged, psi, None, trace
+    )
+
+
+def _hard_result(chain: Chain, labels: Tensor, clear: Tensor | None = None) -> Aggregation:
+    beta = torch.full_like(chain.problem.weights[:, 0], torch.inf)
+    return Aggregation(chain.problem, chain.batch_shape, labels, beta, beta > 0, None, clear)
+
+
+def _ordered(psi: Tensor) -> Tensor:
+    """Order soft groups by the first state that belongs to each at least half as much as any."""
+    first = (psi >= 0.5 * psi.amax(1, keepdim=True)).long().argmax(1)
+    peak = first + 0.5 * (1 - psi.gather(1, first.unsqueeze(1)).squeeze(1))
+    order = peak.where(psi.any(1), psi.shape[1]).argsort(stable=True)
+    return psi.gather(2, order.unsqueeze(1).expand_as(psi))
+
+
+def _numbered(problem: Problem, labels: Tensor, start: Tensor | None) -> Tensor:
+    """Number the groups without gaps: by their first states, or to match the start."""
+    n, m = problem.n_states, int(labels.max()) + 1
+    alpha = group_totals(problem.weights, labels, m)
+    if not alpha.all():
+        # A group of weightless states has no centre.
+        stranded = alpha.gather(1, labels) == 0
+        labels = torch.where(stranded, place_weightless(problem, labels, m), labels)
+    states = torch.arange(n, device=labels.device).expand_as(labels)
+    keys = torch.full_like(alpha, n, dtype=torch.int64).scatter_reduce_(1, labels, states, "amin")
+    if start is not None:
+        k = int(start.max()) + 1
+        overlap = group_totals(problem.weights, labels * k + start, m * k).view(-1, m, k)
+        share, heir = overlap.max(2)
+        # Of two groups that come from one, the heavier keeps its number.
+        leads = share == overlap.amax(1).gather(1, heir)
+        keys = torch.where(leads, heir - k, keys).where(alpha > 0, n)
+    return keys.argsort(stable=True).argsort().gather(1, labels)
+
+
+def _is_mostly_zeros(rows: DenseRows) -> bool:
+    """Say whether sparse products would be quicker, judging by about 64 rows of each member."""
+    n = rows.shape[1]
+    if n < 256 or rows.device.type != "cpu":
+        return False
+    sample = rows.values[:, :: n // 64]
+    return bool(sample.count_nonzero() < 0.05 * sample.numel())

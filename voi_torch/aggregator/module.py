@@ -1,0 +1,166 @@
+"""``VoIAggregator``: the solver as an ``nn.Module``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from voi_torch._runtime import plain_tensors
+from voi_torch.aggregator.fitting import Chain, read_chain, solve, step_once
+from voi_torch.aggregator.options import Options
+from voi_torch.aggregator.result import Aggregation
+from voi_torch.chains.states import read_count
+
+FORMAT_VERSION = 1
+
+
+class VoIAggregator(nn.Module):
+    """Holds a partition of ``n_states`` in ``max_groups`` slots, and refits it on request.
+
+    The buffers ``labels``, ``psi``, ``theta``, ``phi``, ``alpha`` and ``beta`` are as in
+    ``Aggregation``, padded to ``max_groups`` with zeros: ``alpha == 0`` marks a free slot. After a
+    batched fit they carry its batch axes. Until the first fit, all states are in group 0.
+    """
+
+    labels: Tensor
+    psi: Tensor
+    theta: Tensor
+    phi: Tensor
+    alpha: Tensor
+    beta: Tensor
+    format_version: Tensor
+
+    def __init__(self, n_states: int, max_groups: int = 32, *, seed: int = 0) -> None:
+        super().__init__()
+        self.n_states = n = read_count(n_states, "n_states", least=1)
+        self.max_groups = m = read_count(max_groups, "max_groups", least=1)
+        self.seed = seed
+        Options(max_groups=m, seed=seed).capacity(n)
+        with torch.inference_mode(False):
+            first = (torch.arange(m) == 0).to(torch.get_default_dtype())
+            self.register_buffer("labels", torch.zeros(n, dtype=torch.int64))
+            self.register_buffer("psi", first.repeat(n, 1))
+            self.register_buffer("theta", first.unsqueeze(1).repeat(1, n) / n)
+            self.register_buffer("phi", first.diag())
+            self.register_buffer("alpha", first)
+            self.register_buffer("beta", torch.tensor(torch.nan))
+            self.register_buffer("format_version", torch.tensor(FORMAT_VERSION))
+
+    @property
+    def n_groups(self) -> Tensor:
+        """The number of slots in use, ``[...]``."""
+        return (self.alpha > 0).sum(-1)
+
+    def forward(self, states: Any) -> Tensor:
+        """Return the rows of ``psi`` for these states, ``[..., *states.shape, max_groups]``."""
+        states = torch.as_tensor(states, device=self.psi.device)
+        if states.is_floating_point() or states.dtype == torch.bool:
+            raise TypeError(f"states must be integers, but are {states.dtype}. Pass state numbers.")
+        states = states.long()
+        outside = (states < 0) | (states >= self.n_states)
+        if outside.any():
+            raise ValueError(
+                f"State {int(states[outside][0])} does not exist. Use 0 to {self.n_states - 1}."
+            )
+        rows = self.psi.index_select(-2, states.flatten())
+        return rows.view(*self.psi.shape[:-2], *states.shape, self.max_groups)
+
+    @plain_tensors()
+    def fit(
+        self,
+        transitions: Any,
+        n_groups: int | None = None,
+        *,
+        warm_start: bool = False,
+        weights: Any = None,
+        counts: bool = False,
+        **options: Any,
+    ) -> Aggregation:
+        """Aggregate the chain on this module's device, keep the partition, and return the result.
+
+        With ``warm_start``, continue from the last fit; groups that persist keep their order. The
+        other arguments are those of ``aggregate``.
+        """
+        settings = Options(n_groups, max_groups=self.max_groups, **{"seed": self.seed, **options})
+        chain = self._read(transitions, weights, counts)
+        start = self._start(chain, settings.is_soft) if warm_start else None
+        return self._keep(solve(chain, settings, start))
+
+    @plain_tensors()
+    def step(
+        self, transitions: Any, beta: float, *, weights: Any = None, counts: bool = False
+    ) -> Aggregation:
+        """Make one update of α, Θ and Ψ at ``beta`` from the present ``psi``. No group splits."""
+        beta = Options(beta=beta).beta or 0.0
+        chain = self._read(transitions, weights, counts)
+        psi = self._start(chain, soft=True)
+        if psi is None:
+            raise RuntimeError("step continues a fit, and there is none yet. Call fit first.")
+        return self._keep(step_once(chain, psi, beta))
+
+    def extra_repr(self) -> str:
+        return f"n_states={self.n_states}, max_groups={self.max_groups}"
+
+    def _read(self, transitions: Any, weights: Any, counts: bool) -> Chain:
+        chain = read_chain(transitions, weights, counts, self.psi.device)
+        if chain.problem.n_states != self.n_states:
+            raise ValueError(
+                f"The matrix has {chain.problem.n_states} states and this module {self.n_states}. "
+                f"Build a VoIAggregator(n_states={chain.problem.n_states})."
+            )
+        return chain
+
+    def _start(self, chain: Chain, soft: bool) -> Tensor | None:
+        if self.beta.isnan().all():
+            return None
+        if self.beta.shape != chain.batch_shape:
+            raise ValueError(
+                f"The last fit had batch shape {tuple(self.beta.shape)} and this one has "
+                f"{tuple(chain.batch_shape)}. Fit without warm_start."
+            )
+        if not soft:
+            return self.labels.reshape(-1, self.n_states)
+        width = min(self.max_groups, self.n_states)
+        psi = self.psi.reshape(-1, self.n_states, self.max_groups)[..., :width]
+        psi = psi.to(chain.problem.weights.dtype)
+        return psi / psi.sum(-1, keepdim=True)
+
+    def _keep(self, result: Aggregation) -> Aggregation:
+        free = self.max_groups - result.alpha.shape[-1]
+        used = (result.alpha > 0).unsqueeze(-1)
+        dtype, pad = self.psi.dtype, nn.functional.pad
+        self._buffers.update(
+            labels=result.labels.clone(),
+            psi=pad(result.psi.to(dtype), (0, free)),
+            theta=pad(result.theta.to(dtype) * used, (0, 0, 0, free)),
+            phi=pad(result.phi.to(dtype) * used, (0, free, 0, free)),
+            alpha=pad(result.alpha.to(dtype), (0, free)),
+            beta=result.beta.to(dtype, copy=True),
+        )
+        return result
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """Check everything before changing anything, and take on the saved batch shape."""
+        saved = {name: state_dict.get(prefix + name) for name in self._buffers}
+        if any(value is not None for value in saved.values()):
+            self._check_saved(saved)
+            with torch.inference_mode(False):
+                for name, value in saved.items():
+                    setattr(self, name, getattr(self, name).new_zeros(value.shape))  # type: ignore[union-attr]
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _check_saved(self, saved: dict[str, Any]) -> None:
+        if missing := [name for name, value in saved.items() if not isinstance(value, Tensor)]:
+            raise RuntimeError(f"The saved VoIAggregator lacks {missing}. Load a whole state_dict.")
+        if (version := int(saved["format_version"])) != FORMAT_VERSION:
+            raise RuntimeError(f"The saved VoIAggregator has format {version}. Upgrade voi-torch.")
+        batch, n, m = saved["beta"].shape, self.n_states, self.max_groups
+        shapes = {"psi": (n, m), "labels": (n,), "theta": (m, n), "phi": (m, m), "alpha": (m,)}
+        for name, shape in shapes.items():
+            if saved[name].shape != (*batch, *shape):
+                raise RuntimeError(
+                    f"The saved {name} has shape {tuple(saved[name].shape)}, which does not fit "
+                    f"n_states={n} and max_groups={m}. Build the module with the saved sizes."
+                )

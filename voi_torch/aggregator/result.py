@@ -1,0 +1,271 @@
+"""The result of an aggregation, and what can be learned from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from voi_torch._runtime import plain_tensors
+from voi_torch.chains.rows import Rows, membership
+from voi_torch.chains.stationary import long_run
+from voi_torch.solver.critical import split_strengths
+from voi_torch.solver.hierarchy import labels_at, level_betas, merge_tree
+from voi_torch.solver.problem import Groups, Problem, group_totals
+from voi_torch.solver.soft import Trace
+from voi_torch.solver.terms import floored, plogp
+from voi_torch.solver.updates import information
+
+T = TypeVar("T")
+
+
+class Level(NamedTuple):
+    """One level of the hierarchy. All but ``n_groups`` carry the batch axes."""
+
+    n_groups: int
+    beta: Tensor
+    """The critical β at which this level appears; 0 for one group."""
+    distortion: Tensor
+    information: Tensor
+    labels: Tensor
+
+
+def _derived(method: Callable[[Aggregation], T]) -> cached_property[T]:
+    """Compute on first use, whatever PyTorch mode the caller is in by then."""
+    return cached_property(wraps(method)(plain_tensors()(method)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Aggregation:
+    """A partition of a chain's ``n`` states into ``m`` groups, and the reduced chain.
+
+    Tensors lie on the input's device and carry its batch axes ``...``. Information is in nats. In a
+    batch, ``m`` is the most that any member uses, and ``alpha == 0`` marks a slot that is not used.
+    All but the partition is computed on first use, from a private copy of the chain.
+    """
+
+    _problem: Problem
+    _batch_shape: torch.Size
+    _labels: Tensor
+    _beta: Tensor
+    _converged: Tensor
+    _soft: Tensor | None = None
+    _clear_knee: Tensor | None = None
+    _trace: Trace | None = None
+
+    @_derived
+    def labels(self) -> Tensor:
+        """Each state's group, or its likeliest one, ``[..., n]``."""
+        return self._shaped(self._labels.clone())
+
+    @_derived
+    def psi(self) -> Tensor:
+        """The probability of each group for each state, ``[..., n, m]``."""
+        return self._shaped(self._psi() if self._soft is None else self._soft.clone())
+
+    @_derived
+    def theta(self) -> Tensor:
+        """Each group's distribution of the next state, ``[..., m, n]``."""
+        return self._shaped(self._theta().mT)
+
+    @_derived
+    def phi(self) -> Tensor:
+        """The reduced chain ``ΘΨ``, ``[..., m, m]``."""
+        return self._shaped(self._phi())
+
+    @_derived
+    def alpha(self) -> Tensor:
+        """The weight of each group, ``[..., m]``."""
+        return self._shaped(self._alpha().clone())
+
+    @_derived
+    def weights(self) -> Tensor:
+        """The weight of each state, ``[..., n]``, summing to 1."""
+        return self._shaped(self._problem.weights.clone())
+
+    @_derived
+    def n_groups(self) -> Tensor:
+        """The number of groups in use, ``[...]``."""
+        return self._shaped((self._alpha() > 0).sum(1))
+
+    @_derived
+    def beta(self) -> Tensor:
+        """The β of a soft solution; infinite for a hard partition, ``[...]``."""
+        return self._shaped(self._beta.clone())
+
+    @_derived
+    def converged(self) -> Tensor:
+        """Whether the soft updates reached their fixed point; true for a hard partition."""
+        return self._shaped(self._converged.clone())
+
+    @_derived
+    def clear_knee(self) -> Tensor | None:
+        """Whether the chosen group count sits at a clear knee; ``None`` if it was not chosen so."""
+        return None if self._clear_knee is None else self._shaped(self._clear_knee.clone())
+
+    @_derived
+    def trace(self) -> Trace | None:
+        """F, D and the partition cross-entropy after each update, if ``trace=True`` was given."""
+        return self._trace and Trace(*map(self._shaped, self._trace))
+
+    @_derived
+    def distortion(self) -> Tensor:
+        """D, the mean KL divergence of a state's row from its group's, ``[...]``."""
+        return self._shaped(self._problem.distortion(self._groups))
+
+    @_derived
+    def information(self) -> Tensor:
+        """I(state; group), ``[...]``."""
+        if self._soft is None:
+            return self._shaped(_entropy(self._alpha()))
+        return self._shaped(information(self._soft, self._problem.weights))
+
+    @_derived
+    def information_kept(self) -> Tensor:
+        """I(group; next state), ``[...]``."""
+        kept = self._problem.score(self._groups) - self._problem.score(self._problem.whole())
+        return self._shaped(kept.clamp_(min=0).to(self._beta.dtype))
+
+    @_derived
+    def fraction_kept(self) -> Tensor:
+        """I(group; next state) as a share of I(state; next state); 1 if that is 0, ``[...]``."""
+        total = self.information_kept + self.distortion
+        some = total > 64 * torch.finfo(total.dtype).eps
+        return torch.where(some, self.information_kept / total, 1)
+
+    @_derived
+    def critical_beta(self) -> Tensor:
+        """The β above which each group splits; infinite if its rows are equal, ``[..., m]``."""
+        return self._shaped(split_strengths(self._problem, self._psi())[0].reciprocal())
+
+    @_derived
+    def lumpability_error(self) -> Tensor:
+        """The mean total variation between a state's next group and its group's, ``[...]``.
+
+        It is 0 when the groups form a Markov chain of their own.
+        """
+        psi = self._psi()
+        gap = self._rows.matmul(psi).sub_(torch.bmm(psi, self._phi())).abs_().sum(-1)
+        return self._shaped((gap * self._problem.weights).sum(1) / 2)
+
+    @_derived
+    def stationary_error(self) -> Tensor:
+        """The total variation between the long-run group shares of the chain and of ``phi``.
+
+        Both start with equal weight on every state. Counts in which some state was never left have
+        no long run, so there ``phi`` starts from ``alpha`` and is compared with it.
+        """
+        psi, rows = self._psi(), self._rows
+        start = exact = self._alpha()
+        if rows.row_sums().all():
+            start, exact = psi.mean(1), (long_run(rows).unsqueeze(1) @ psi).squeeze(1)
+        # Powers of the lazy chain have the same long run, and converge even if phi is periodic.
+        power = self._phi().double() + torch.eye(
+            self._width, device=psi.device, dtype=torch.float64
+        )
+        for _ in range(64):
+            power = power @ power
+            power /= power.sum(-1, keepdim=True)
+        reduced = (start.double().unsqueeze(1) @ power).squeeze(1)
+        return self._shaped((exact - reduced).abs().sum(1).to(psi.dtype) / 2)
+
+    @_derived
+    def path(self) -> tuple[Level, ...]:
+        """The hierarchy from one group down to ``labels``, each level splitting one group."""
+        problem, m = self._problem, self._width
+        groups = problem.gather(self._labels, m)
+        slots, gains = merge_tree(problem, groups)
+        betas = level_betas(problem, self._labels, slots)
+        lost = gains.sum(1, keepdim=True) - gains.cumsum(1)
+        distortions = problem.distortion(groups).unsqueeze(1) + lost.clamp_(min=0)
+        levels = []
+        for k in range(m):
+            labels = labels_at(self._labels, slots, torch.full_like(slots[:, 0, 0], k + 1))
+            nats = _entropy(group_totals(problem.weights, labels, m))
+            values = (betas[:, k], distortions[:, k], nats, labels)
+            levels.append(Level(k + 1, *map(self._shaped, values)))
+        return tuple(levels)
+
+    @plain_tensors()
+    def lift(self) -> Tensor:
+        """Return ``phi`` as a dense chain on the original states, ``[..., n, n]``.
+
+        A step picks the next group by ``phi``, then a state of that group by its weight.
+        """
+        n = self._problem.n_states
+        self._check_size(n, "The lifted chain")
+        psi = self._psi()
+        share = psi * self._problem.weights.unsqueeze(-1) / floored(self._alpha()).unsqueeze(1)
+        return self._shaped(psi @ self._phi() @ share.mT)
+
+    @plain_tensors()
+    def joint_model(self) -> Tensor:
+        """Return the weights of the joint model's edges, ``[..., m + n, m + n]`` (Definition 3.4).
+
+        The groups come first. Each leads to the states by its row of ``theta``.
+        """
+        n, m = self._problem.n_states, self._width
+        self._check_size(m + n, "The joint model")
+        return self._shaped(torch.nn.functional.pad(self._theta().mT, (m, 0, 0, n)))
+
+    def __repr__(self) -> str:
+        size = f"n_states={self._problem.n_states}"
+        if self._batch_shape:
+            return f"Aggregation({size}, batch_shape={tuple(self._batch_shape)})"
+        knee = "" if self.clear_knee is None else f", clear_knee={bool(self.clear_knee)}"
+        return (
+            f"Aggregation({size}, n_groups={self.n_groups}, beta={self.beta:g}, "
+            f"distortion={self.distortion:.4g}, fraction_kept={self.fraction_kept:.3g}{knee})"
+        )
+
+    @property
+    def _rows(self) -> Rows:
+        return self._problem.terms[0].rows
+
+    @cached_property
+    def _width(self) -> int:
+        return int(self._labels.max()) + 1 if self._soft is None else self._soft.shape[-1]
+
+    @cached_property
+    def _groups(self) -> Groups:
+        if self._soft is None:
+            return self._problem.gather(self._labels, self._width)
+        return self._problem.gather_soft(self._soft)
+
+    def _psi(self) -> Tensor:
+        if self._soft is None:
+            return membership(self._labels, torch.ones_like(self._problem.weights), self._width)
+        return self._soft
+
+    def _alpha(self) -> Tensor:
+        if self._soft is None:
+            return group_totals(self._problem.weights, self._labels, self._width)
+        return self._groups.alpha
+
+    def _theta(self) -> Tensor:
+        """``[B, n, m]``. An unused slot gets the mean row, so that every row is a distribution."""
+        alpha, (sums,) = self._groups
+        if not alpha.all():
+            sums = torch.where(alpha.unsqueeze(1) > 0, sums, sums.sum(-1, keepdim=True))
+        return sums / sums.sum(1, keepdim=True)
+
+    def _phi(self) -> Tensor:
+        return torch.bmm(self._theta().mT, self._psi())
+
+    def _shaped(self, x: Tensor) -> Tensor:
+        return x.reshape((*self._batch_shape, *x.shape[1:]))
+
+    def _check_size(self, side: int, what: str) -> None:
+        if side > 2**15:
+            raise ValueError(
+                f"{what} would be a dense {side:,} x {side:,} matrix, past the limit of 32,768. "
+                "Work with psi, theta and phi instead."
+            )
+
+
+def _entropy(alpha: Tensor) -> Tensor:
+    return plogp(alpha).sum(-1).neg_().clamp_(min=0).abs_()

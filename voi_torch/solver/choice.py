@@ -1,0 +1,187 @@
+"""Choosing the number of groups from the curve of distortion against group count."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from voi_torch.solver.hierarchy import labels_at, level_betas, merge_tree, split_groups
+from voi_torch.solver.problem import Problem, group_totals
+from voi_torch.solver.search import (
+    ENUMERATE_UP_TO,
+    partition,
+    partition_from,
+    prepare,
+    quick_partition,
+)
+from voi_torch.solver.spectral import Spectrum, leading_spectrum
+from voi_torch.solver.terms import floored, plogp
+
+Rule = Literal["knee", "finite_sample"]
+
+#: A knee is clear when the last split kept gains this many times as much as the next.
+_CLEAR = 2.0
+#: The curve is always drawn this far.
+_LEVELS = 40
+#: Up to this many states, the curve is drawn to its end.
+_FEW = 60
+
+
+class Choice(NamedTuple):
+    labels: Tensor
+    """``[B, n]``."""
+    clear: Tensor
+    """Whether the curve has a clear knee there, ``[B]``."""
+
+    def replace(self, members: Tensor, other: "Choice") -> "Choice":
+        return Choice(*(x.index_copy(0, members, y) for x, y in zip(self, other, strict=True)))
+
+
+def find_knee(gains: Tensor, n_states: int, floor: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Return the finest clear knee, or else the likeliest bend, and whether it is clear.
+
+    Args:
+        gains: Entry ``k - 1`` is the fall in distortion from ``k - 1`` to ``k`` groups, ``[B, K]``.
+        n_states: With few states, chance alone makes bends, and the curve ends at ``n_states``.
+        floor: The gain that sampling noise could give at each level, ``[B, K]``.
+    """
+    levels = torch.arange(1, gains.shape[1] + 1, device=gains.device)
+    real = gains > (1e-12 if floor is None else floor)
+    following = gains.roll(-1, 1)
+    if floor is not None:
+        following = following.maximum(floor.roll(-1, 1) / _CLEAR)
+    mean_gain = gains.cumsum(1) / (levels - 1).clamp(min=1)
+    sharpness = gains / floored(following + 2 * n_states**-1.5 * mean_gain)
+    lossless = following <= 1e-12
+    sharpness *= torch.where(lossless, 1, (2 - 2 * levels / n_states).clamp(1e-3, 1))
+    # The last level has nothing to compare with. It is chosen only if no other is real.
+    sharpness[:, -1] = 1e-6
+    sharpness = sharpness.where(real & (levels > 1), 0)
+    best = sharpness.amax(1, keepdim=True)
+    bends = sharpness >= (0.9 * best).clamp(max=_CLEAR)
+    if n_states > _FEW:
+        # A long, smooth curve has no bend to speak of: keep the splits that gain above the mean.
+        bends = bends.where(best >= _CLEAR, gains >= mean_gain[:, -1:])
+    count = (levels * (bends & (sharpness > 0))).amax(1)
+    return count.clamp(min=1), (best[:, 0] >= _CLEAR) | (count == 0)
+
+
+def choose_partition(
+    problem: Problem,
+    max_groups: int,
+    seed: int,
+    effort: float,
+    rule: Rule = "knee",
+    n_samples: Tensor | None = None,
+) -> Choice:
+    """Choose the group count and the partition. ``n_samples``, ``[B]``, marks rows as counted."""
+    n = problem.n_states
+    labels = torch.zeros_like(problem.weights, dtype=torch.int64)
+    choice = Choice(labels, torch.full_like(labels[:, 0], n == 1, dtype=torch.bool))
+    if n == 1:
+        return choice
+    problem, spectrum = prepare(problem, 16, seed)
+    n_levels = _LEVELS
+    # Look ever further down the spectrum for a gap, while it is still high where it ends.
+    while n > 2 * ENUMERATE_UP_TO:
+        size, values = spectrum.values.shape[1], spectrum.values
+        gap = _last_gap(values)
+        if rule == "knee":
+            choice = _take_gaps(problem, spectrum, gap.where(gap <= max_groups, 0), choice)
+        if choice.clear.all():
+            return choice
+        n_levels = max(n_levels, int(gap.max()) * 5 // 4)
+        high = (values[:, -1] > 0.1 * values[:, 0]) & ~choice.clear
+        if size >= min(n, max(max_groups + 4, _LEVELS)) or not high.any():
+            break
+        spectrum = leading_spectrum(problem, min(n, 3 * size, max(max_groups + 4, _LEVELS)), seed)
+
+    members = (~choice.clear).nonzero().squeeze(1)
+    problem, spectrum = problem.select(members), spectrum.select(members)
+    n_samples = None if n_samples is None else n_samples[members]
+    leaves, slots, gains = _draw_curve(problem, spectrum, n_levels, seed)
+    if rule == "finite_sample":
+        count, clear = _finite_sample_count(problem, leaves, slots), choice.clear[members]
+    else:
+        floor = None if n_samples is None else _noise_floor(problem, leaves, slots, n_samples)
+        count, clear = find_knee(gains, n, floor)
+        count = count.where(clear | ~_looks_random(problem, spectrum), 1)
+    clear, count = clear & (count <= max_groups), count.clamp(max=max_groups)
+
+    labels = labels_at(leaves, slots, count)
+    for m in count.unique().tolist():
+        same = (count == m).nonzero().squeeze(1)
+        labels[same] = partition(problem.select(same), m, seed, labels[same], effort)
+    return choice.replace(members, Choice(labels, clear))
+
+
+def _last_gap(values: Tensor) -> Tensor:
+    """Return the group count at the last place where the spectrum halves, or 0, ``[B]``."""
+    drops = (values[:, :-1] > 2 * values[:, 1:]) & (values[:, :-1] > 1e-3 * values[:, :1])
+    return (drops * torch.arange(2, values.shape[1] + 1, device=values.device)).amax(1)
+
+
+def _take_gaps(problem: Problem, spectrum: Spectrum, gap: Tensor, choice: Choice) -> Choice:
+    """Accept the groups at a wide spectral gap if what lies below it looks like noise."""
+    n = problem.n_states
+    gap = gap.where(~choice.clear & (12 * gap <= n), 0)
+    for m in filter(None, gap.unique().tolist()):
+        members = (gap == m).nonzero().squeeze(1)
+        part, values = problem.select(members), spectrum.values[members]
+        labels, clear = quick_partition(part, spectrum.select(members), m)
+        # Independent entries in groups of n / m states reach about 10 D m / n.
+        edge = 12 * m / n * part.distortion(part.gather(labels, m)) + 1e-5 * values[:, 0]
+        clear &= (values[:, m - 2] > 3 * values[:, m - 1]) & (values[:, m - 1] < edge)
+        choice = choice.replace(members, Choice(labels, clear))
+    return choice
+
+
+def _draw_curve(
+    problem: Problem, spectrum: Spectrum, n_levels: int, seed: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return fine labels, their ``merge_tree`` slots, and the gain of each level."""
+    n = problem.n_states
+    if n <= max(_FEW, n_levels):
+        leaves = torch.arange(n, device=problem.weights.device).expand(problem.batch, -1)
+        problem, n_levels = problem.to(torch.float64), n
+    else:
+        if spectrum.values.shape[1] < n_levels:
+            spectrum = leading_spectrum(problem, n_levels, seed)
+        leaves = partition_from(problem, spectrum, n_levels, seed, effort=0)
+    slots, gains = merge_tree(problem, problem.gather(leaves, n_levels))
+    # The finest levels of a search that ran out of groups say little.
+    return leaves, slots, gains if n_levels == n else gains[:, :-3]
+
+
+def _noise_floor(problem: Problem, leaves: Tensor, slots: Tensor, n_samples: Tensor) -> Tensor:
+    """Bound the gain that sampling noise gives one split, by the nats that describe the split.
+
+    Those are log 2 for each state and each successor of the group, and a margin for chance.
+    """
+    m = slots.shape[1]
+    groups = problem.gather(leaves, m)
+    sizes = group_totals((problem.weights > 0).to(groups.alpha.dtype), leaves, m)
+    joined = torch.nn.functional.pad(split_groups(slots), (0, 0, 1, 0)).to(sizes.dtype)
+    cells = sum((torch.bmm(sums, joined.mT) > 0).sum(1) for sums in groups.sums)
+    freedom = cells + torch.bmm(joined, sizes.unsqueeze(-1)).squeeze(-1)
+    floor = (0.7 * freedom + 2 * freedom.sqrt() + 4) / n_samples.unsqueeze(1)
+    return floor if m == problem.n_states else floor[:, :-3]
+
+
+def _looks_random(problem: Problem, spectrum: Spectrum) -> Tensor:
+    """Say whether the top of the spectrum is no higher than independent entries would reach."""
+    top = spectrum.values[:, 0]
+    edge = 16 * problem.distortion(problem.whole()) / problem.n_states
+    return top < edge.clamp(max=0.5)
+
+
+def _finite_sample_count(problem: Problem, leaves: Tensor, slots: Tensor) -> Tensor:
+    """Take the last level that appears below ``β* = 2n / 2^I``, with I in bits (Proposition 3.5).
+
+    The paper prints the inverse, which never exceeds 1/2 and so always gives one group.
+    """
+    m = slots.shape[1]
+    alpha = group_totals(problem.weights, leaves, m).unsqueeze(1).expand(-1, m, -1)
+    nats = -plogp(torch.zeros_like(slots, dtype=alpha.dtype).scatter_add_(2, slots, alpha)).sum(-1)
+    reached = level_betas(problem, leaves, slots) <= 2 * problem.n_states / nats.exp()
+    return reached.long().cumprod(1).sum(1)

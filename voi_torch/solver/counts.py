@@ -1,0 +1,245 @@
+"""Partitions of observed counts: the structure, not the sampling noise."""
+
+import torch
+from torch import Tensor
+
+from voi_torch.chains.rows import Rows, membership
+from voi_torch.solver.blocks import (
+    block_problem,
+    fit_blocks,
+    posterior,
+    spectral_blocks,
+    split_price,
+)
+from voi_torch.solver.choice import Choice, Rule, choose_partition, find_knee
+from voi_torch.solver.hierarchy import labels_at, merge_tree
+from voi_torch.solver.problem import Problem, group_totals
+from voi_torch.solver.regroup import (
+    best_partners,
+    choose_merges,
+    close_gaps,
+    pool,
+    propose_splits,
+)
+from voi_torch.solver.search import ENUMERATE_UP_TO, partition
+from voi_torch.solver.spectral import Spectrum, filter_spectrum, leading_spectrum
+from voi_torch.solver.terms import KLTerm, floored
+
+#: With this many counts per state and group, rows are fitted as if they were probabilities.
+_PLENTY = 50
+
+
+def count_problem(counts: Rows) -> Problem:
+    """Return the observed chain, with each state weighted by its share of the counts."""
+    totals = counts.row_sums()
+    rows = counts.scale_rows(floored(totals).reciprocal_())
+    return Problem(totals / totals.sum(1, keepdim=True), [KLTerm(rows)])
+
+
+def partition_counts(
+    counts: Rows,
+    problem: Problem,
+    n_groups: int | None,
+    max_groups: int,
+    seed: int,
+    effort: float,
+    start: Tensor | None = None,
+    rule: Rule = "knee",
+) -> Choice:
+    """Fit blocks where counts are scarce and rows where they are plentiful.
+
+    In between, or where blocks leave structure unexplained, both are fitted and the partition
+    with the greater evidence wins.
+    """
+    totals = counts.row_sums()
+    n_samples, n_seen = totals.sum(1), (totals > 0).sum(1)
+    # Rows that add up to at most 1 are shares, not counts: there is no noise to allow for.
+    if (small := totals.amax(1) < 1.05).any():
+        whole = counts.sum_rows(counts.values.frac()).sum(1) == 0
+        n_samples = n_samples.where(whole | ~small, torch.inf)
+    plenty = n_samples >= _PLENTY * n_seen * (n_groups or 8)
+    plenty |= problem.n_states <= ENUMERATE_UP_TO or n_groups == 1 or rule != "knee"
+
+    def fit_rows(members: Tensor) -> Choice:
+        part = problem.select(members)
+        if n_groups is None:
+            found = choose_partition(part, max_groups, seed, effort, rule, n_samples[members])
+        else:
+            labels = partition(
+                part, n_groups, seed, None if start is None else start[members], effort
+            )
+            found = Choice(labels, torch.ones_like(members, dtype=torch.bool))
+        return found._replace(labels=_place_unleft(counts.select(members), found.labels))
+
+    choice = Choice(torch.zeros_like(totals, dtype=torch.int64), torch.ones_like(plenty))
+    if len(members := plenty.nonzero().squeeze(1)):
+        choice = choice.replace(members, fit_rows(members))
+    if not len(members := (~plenty).nonzero().squeeze(1)):
+        return choice
+
+    # A self-transition ties a state to whichever group it is in, right or wrong.
+    links = counts.select(members).to(torch.float32).without_diagonal()
+    first = None if start is None else start[members]
+    blocks, doubtful = _fit_links(links, n_groups, max_groups, seed, first)
+    if len(rivals := doubtful.nonzero().squeeze(1)):
+        rows, part = fit_rows(members[rivals]), links.select(rivals)
+        wins = _evidence(part, rows.labels) >= _evidence(part, blocks.labels[rivals])
+        blocks = blocks.replace(rivals[wins], Choice(*(x[wins] for x in rows)))
+    return choice.replace(members, blocks)
+
+
+def _fit_links(
+    links: Rows, n_groups: int | None, max_groups: int, seed: int, start: Tensor | None
+) -> tuple[Choice, Tensor]:
+    """Fit the block likelihood. Also says whether the spectrum shows more than the blocks do."""
+    n = links.shape[1]
+    totals = links.row_sums()
+    n_samples = floored(totals.sum(1))
+    m = min(n_groups or 16, n, max_groups)
+    excess = torch.zeros_like(n_samples)
+    if start is None:
+        # Pure noise reaches (√rows + √columns)² / counts.
+        edge = 4 * (totals > 0).sum(1) / n_samples
+        spectrum = _count_spectrum(links, totals, edge, m, seed)
+        excess = (spectrum.values[:, : m - 1] - 1.05 * edge.unsqueeze(1)).clamp_(min=0).sum(1)
+        psi = spectral_blocks(links, spectrum.vectors[..., : m - 1], m, seed)
+    else:
+        psi = membership(start, torch.ones_like(totals), n_groups or int(start.max()) + 1)
+
+    if n_groups is None:
+        choice = _grow_blocks(links, psi, n_samples, max_groups, seed, warm=start is not None)
+    else:
+        psi = fit_blocks(links, psi, seed)
+        choice = Choice(_fill_slots(links, psi, seed), torch.ones_like(excess, dtype=torch.bool))
+    if not excess.any():
+        return choice, n_samples < 1
+    hard = membership(choice.labels, torch.ones_like(totals), int(choice.labels.max()) + 1)
+    table = torch.bmm(hard.mT, links.matmul(hard))
+    expected = floored(table.sum(1, keepdim=True) * table.sum(2, keepdim=True))
+    explained = (table.square() / expected).sum((1, 2)) - 1
+    return choice, explained < 0.9 * excess
+
+
+def _count_spectrum(links: Rows, totals: Tensor, edge: Tensor, m: int, seed: int) -> Spectrum:
+    """Iterate briefly where the structure stands far above the noise, and longer where not."""
+    problem = Problem(
+        totals / floored(totals.sum(1, keepdim=True)),
+        [KLTerm(links.scale_rows(1 / floored(totals)))],
+    )
+    spectrum = leading_spectrum(problem, min(m + 3, links.shape[1]), seed)
+    weak = (spectrum.values[:, m // 2] < 1.2 * edge).nonzero().squeeze(1)
+    if len(weak):
+        degree = 4 if links.shape[1] < 30_000 else 8
+        better = filter_spectrum(
+            problem.select(weak), spectrum.select(weak), 0.9 * edge[weak], degree
+        )
+        spectrum = Spectrum(
+            *(x.index_copy(0, weak, y) for x, y in zip(spectrum, better, strict=True))
+        )
+    return spectrum
+
+
+def _grow_blocks(
+    links: Rows, psi: Tensor, n_samples: Tensor, max_groups: int, seed: int, warm: bool
+) -> Choice:
+    """Split and merge for as long as each shortens the description, then look for the knee."""
+    n = links.shape[1]
+    n_samples = n_samples.unsqueeze(1)
+    if not warm:
+        psi = fit_blocks(links, psi, seed, max_rounds=4)
+    for round_ in range(24):
+        features = block_problem(links, psi)
+        psi = posterior(features, features.gather_soft(psi))
+        labels, m = psi.max(-1).indices, psi.shape[-1]
+        alpha = group_totals(features.weights, labels, m)
+        used = (alpha > 0).sum(1, keepdim=True)
+        costs, partner = best_partners(features, features.gather(labels, m))
+        saving = costs - split_price(alpha, alpha.gather(1, partner), n, used, n_samples)
+        splits = propose_splits(features, labels, m, seed + round_, n_steps=4, n_updates=0)
+        leaving = group_totals(features.weights * splits.side, labels, m)
+        profit = splits.gain - split_price(
+            leaving, (alpha - leaving).clamp_(min=0), n, used, n_samples
+        )
+        place = profit.argsort(descending=True, stable=True).argsort()
+        going = (profit > 0) & (place < max_groups - used) & (round_ < 16)
+        if going.any():
+            labels = labels + m * (splits.side & going.gather(1, labels))
+        elif (saving <= 0).any():
+            labels = choose_merges(saving, partner, quota=0).gather(1, labels)
+        else:
+            break
+        labels = close_gaps(group_totals(features.weights, labels, 2 * m)).gather(1, labels)
+        psi = membership(labels, torch.ones_like(features.weights), int(labels.max()) + 1)
+
+    labels, m = psi.max(-1).indices, psi.shape[-1]
+    slots, gains = merge_tree(features, features.gather(labels, m))
+    # Past the last level lies noise, so that level is a knee unless a coarser one is far sharper.
+    floor = splits.gain.amax(1, keepdim=True).clamp(min=1e-9)
+    levels = torch.arange(m + 1, device=gains.device)
+    gains = torch.nn.functional.pad(gains, (0, 1)).where(levels < used, floor)
+    count, clear = find_knee(gains, n)
+    count = count.where(clear, used[:, 0]).minimum(used[:, 0])
+    capped = (used[:, 0] >= max_groups) & (count == used[:, 0]) & (profit > 0).any(1)
+    return Choice(labels_at(labels, slots, count), (clear | (count == 1)) & ~capped)
+
+
+def _fill_slots(links: Rows, psi: Tensor, seed: int) -> Tensor:
+    """Harden ``psi``. Where that leaves slots free, give them the best splits."""
+    labels, m = psi.max(-1).indices, psi.shape[-1]
+    ones = torch.ones_like(psi[..., 0])
+    for round_ in range(m.bit_length() + 4):
+        sizes = group_totals(ones, labels, m)
+        if sizes.all():
+            break
+        labels, used = close_gaps(sizes).gather(1, labels), (sizes > 0).sum(1, keepdim=True)
+        splits = propose_splits(
+            block_problem(links, membership(labels, ones, m)), labels, m, seed + round_
+        )
+        slot = used + splits.gain.argsort(descending=True, stable=True).argsort()
+        going = ((slot < m) & (splits.gain > 1e-5)).gather(1, labels) & splits.side
+        labels = torch.where(going, slot.gather(1, labels), labels)
+    return labels
+
+
+def _place_unleft(counts: Rows, labels: Tensor) -> Tensor:
+    """Give states that were never left the group that their incoming counts make likeliest."""
+    unleft = counts.row_sums() == 0
+    if not unleft.any():
+        return labels
+    psi = membership(labels, (~unleft).to(counts.dtype), int(labels.max()) + 1)
+    features = block_problem(counts, psi)
+    return torch.where(unleft, posterior(features, features.gather_soft(psi)).argmax(-1), labels)
+
+
+def _evidence(counts: Rows, labels: Tensor) -> Tensor:
+    """Return the log probability of the counts and the labels, ``[B]``.
+
+    Each group's row is Dirichlet around the row that the blocks predict, at the concentration that
+    fits best. So blocks need not explain everything, and memorised noise earns nothing.
+    """
+    m = int(labels.max()) + 1
+    ones = torch.ones_like(labels, dtype=torch.float64)
+    seen = counts.to(torch.float64).group_sums(labels, ones, m)
+    table = pool(seen.mT.contiguous(), labels)[..., :m]
+    arrivals = seen.sum(2)
+    within = arrivals / floored(group_totals(arrivals, labels, m)).gather(1, labels)
+    rates = (table + 0.5) / (table + 0.5).sum(2, keepdim=True)
+    mean = rates.mT.gather(1, labels.unsqueeze(-1).expand_as(seen)) * within.unsqueeze(-1)
+    member, column, group = seen.nonzero(as_tuple=True)
+    seen_cells, mean_cells, totals = (
+        seen[member, column, group],
+        mean[member, column, group],
+        seen.sum(1),
+    )
+    options = []
+    for concentration in (labels.shape[1] * 4.0**k for k in range(-3, 7)):
+        prior = concentration * mean_cells
+        cells = (seen_cells + prior).lgamma() - prior.lgamma()
+        whole = torch.full_like(totals, concentration)
+        options.append(
+            (whole.lgamma() - (whole + totals).lgamma()).sum(1).index_add(0, member, cells)
+        )
+    sizes = group_totals(ones, labels, m)
+    naming = torch.xlogy(sizes, sizes / labels.shape[1]).sum(1)
+    rates_price = (sizes > 0).sum(1) * (totals / m).log1p().sum(1) / 2
+    return torch.stack(options).amax(0) + naming - rates_price
