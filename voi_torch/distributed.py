@@ -1,0 +1,121 @@
+"""Pool the counts of several processes, so that all of them emit the same ids."""
+
+import hashlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from voi_torch.abstraction import StateAbstraction
+
+__all__ = ["CountPool"]
+
+
+class CountPool:
+    """Keeps one abstraction for each rank of a ``torch.distributed`` group in step.
+
+    Every rank must build the pool, and later call :meth:`sync`, at the same point of its program.
+    Build it before the first reset, and after loading any checkpoint: like
+    ``DistributedDataParallel``, it starts all ranks from the first rank's state.
+
+    Args:
+        abstraction: This rank's abstraction, built with the same arguments as the others'.
+        group: The process group, by default all ranks.
+    """
+
+    def __init__(self, abstraction: StateAbstraction, group: Any = None) -> None:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError(
+                "CountPool needs torch.distributed.init_process_group first. "
+                "A single process needs no pool."
+            )
+        self.abstraction, self.group = abstraction, group
+        self._leads = dist.get_rank(group) == 0
+        counts = abstraction.counts
+        encoder: Any = abstraction.encoder
+        settings = (counts.n_states, counts.n_actions, counts.forgetting, abstraction.n_ids)
+        numbers_on_sight = encoder is not None and not encoder.fixed and not encoder.adaptive
+        digest = _digest(counts.state_dict()) if counts.steps else None
+        ranks = self._from_all((settings, numbers_on_sight, digest))
+        for rank, (their_settings, on_sight, their_digest) in enumerate(ranks):
+            if their_settings != ranks[0][0]:
+                raise ValueError(
+                    f"Rank {rank} has (states, actions, forgetting, ids) = {their_settings}, but "
+                    f"rank 0 has {ranks[0][0]}. Build every rank's abstraction alike."
+                )
+            if on_sight:
+                raise ValueError(_NUMBERED_ON_SIGHT)
+            if their_digest not in (None, ranks[0][2]):
+                raise ValueError(
+                    f"Rank {rank} already holds other counts than rank 0, and some may be in both. "
+                    "Build the pool before the first reset or observe, and load a checkpoint "
+                    "on rank 0, or the same one on every rank."
+                )
+        self._copy_leader()
+
+    def sync(self) -> None:
+        """Add up what each rank counted since the last call, refit if due, and share the result.
+
+        Afterwards all ranks hold the same counts and ids. From the first call on, refits happen
+        only here, on the first rank, whose hooks and logs see them.
+        """
+        abstraction = self.abstraction
+        fresh = abstraction.counts.since(self._shared)
+        encoder: Any = abstraction.encoder
+        cells = None if encoder is None else (encoder.fixed, _digest(encoder.state_dict()))
+        ranks = self._from_all((fresh.steps, cells))
+        for rank, (steps, their_cells) in enumerate(ranks):
+            if steps and their_cells and (not their_cells[0] or their_cells != ranks[0][1]):
+                raise ValueError(
+                    f"Rank {rank} counted in cells that differ from rank 0's or may still move, so "
+                    "the counts cannot be added. Warm up on rank 0 alone and sync before the "
+                    "others reset, or give all ranks one fitted encoder."
+                )
+        parts: list[Any] = [None] * len(ranks)
+        dist.gather_object(
+            None if self._leads else fresh.state_dict(),
+            parts if self._leads else None,
+            group=self.group,
+            group_dst=0,
+        )
+        try:
+            if self._leads:
+                for part in parts[1:]:
+                    fresh.load_state_dict(part)
+                    abstraction.counts.merge(fresh)
+                abstraction.auto_refit = True
+                abstraction.observe([], [], [], [])  # Refits if due, and heeds the guards.
+        finally:
+            abstraction.auto_refit = False
+            # Even if the refit fails, the others must learn that their counts were taken.
+            self._copy_leader()
+
+    def _copy_leader(self) -> None:
+        state = [self.abstraction.state_dict() if self._leads else None]
+        dist.broadcast_object_list(state, group=self.group, group_src=0)
+        if not self._leads:
+            self.abstraction.load_state_dict(state[0])  # type: ignore[arg-type]
+        self._shared = self.abstraction.counts.copy()
+
+    def _from_all(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * dist.get_world_size(self.group)
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+
+_NUMBERED_ON_SIGHT = (
+    "This encoder numbers states as they appear, so one number would mean different states on "
+    "each rank. Use FunctionEncoder(function, n_states) with a fixed numbering, or raise "
+    "max_states until the whole space fits."
+)
+
+
+def _digest(state: Any) -> bytes:
+    """Return a fingerprint of the values in a nested ``state_dict``."""
+    if isinstance(state, torch.Tensor):
+        data = state.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
+    elif isinstance(state, dict):
+        data = b"".join(_digest(key) + _digest(value) for key, value in state.items())
+    else:
+        data = repr(state).encode()
+    return hashlib.blake2b(data).digest()

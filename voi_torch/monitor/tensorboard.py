@@ -1,0 +1,89 @@
+"""Write every refit of an abstraction to TensorBoard."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from voi_torch.abstraction import StateAbstraction
+from voi_torch.mdp.tables import to_numpy
+
+_PREFIX = "aggregation"
+_PSI_ROWS = 320
+
+
+class TensorBoardMonitor:
+    """Log each refit's scalars, group sizes and pictures against environment steps.
+
+    The wrappers make one when given ``logdir`` or ``writer``. A copy or an unpickled monitor goes
+    on logging to ``logdir``, but cannot take a caller's writer along.
+
+    Args:
+        abstraction: The abstraction to watch.
+        logdir: A folder for the event files.
+        writer: The caller's ``SummaryWriter`` instead, which is flushed but never closed.
+    """
+
+    def __init__(
+        self,
+        abstraction: StateAbstraction,
+        logdir: str | os.PathLike[str] | None = None,
+        writer: Any = None,
+    ) -> None:
+        if (logdir is None) == (writer is None):
+            raise ValueError("Pass either logdir, a folder, or writer, a SummaryWriter.")
+        if writer is not None and not hasattr(writer, "add_scalar"):
+            raise TypeError(f"writer must be a SummaryWriter, not {writer!r}. A folder is logdir=.")
+        self._abstraction, self._writer = abstraction, writer
+        self._logdir = None if logdir is None else Path(logdir).expanduser().absolute()
+        if self._logdir is not None:
+            self._logdir.mkdir(parents=True, exist_ok=True)
+        self._hook = abstraction.register_refit_hook(self._log)
+
+    def close(self) -> None:
+        """Stop logging, and close the writer if it is this monitor's own."""
+        self._hook.remove()
+        if self._logdir is not None and self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_abstraction": self._abstraction, "_logdir": self._logdir, "_writer": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._hook = self._abstraction.register_refit_hook(self._log)
+
+    def _log(self, report: Any) -> None:
+        if self._writer is None and self._logdir is not None:
+            # Imported and opened late: it is slow, and unused copies should leave no files.
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(str(self._logdir))
+        if (writer := self._writer) is None:
+            return
+        for name, value in report.metrics.items():
+            if math.isfinite(value):
+                writer.add_scalar(f"{_PREFIX}/{name}", value, report.steps)
+        sizes = to_numpy(report.group_sizes, "sizes")
+        if sizes.any():
+            writer.add_histogram(f"{_PREFIX}/group_sizes", sizes[sizes > 0], report.steps)
+            for name, image in self._pictures(report, np.flatnonzero(sizes)).items():
+                writer.add_image(f"{_PREFIX}/{name}", image, report.steps, dataformats="HWC")
+        writer.flush()
+
+    def _pictures(self, report: Any, used: np.ndarray) -> dict[str, np.ndarray]:
+        from voi_torch.monitor import images
+
+        states = to_numpy(report.states, "states").astype(np.int64)
+        states = states[np.argsort(self._abstraction.ids_of(states), kind="stable")]
+        shown = states[np.linspace(0, len(states) - 1, min(len(states), _PSI_ROWS)).astype(int)]
+        phi, curve = to_numpy(report.phi, "phi"), to_numpy(report.curve, "curve")
+        psi = self._abstraction.psi_of(shown)
+        return {
+            "phi": images.heat_map(phi[np.ix_(used, used)], "from group", "to group", used),
+            "psi": images.heat_map(psi[:, used], f"{len(states):,} states, sorted", "group", used),
+            "curve": images.information_curve(curve[:, 1], curve[:, 2], curve[:, 0]),
+        }

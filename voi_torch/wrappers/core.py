@@ -1,0 +1,335 @@
+"""What the three wrappers share: options, warm-up, freezing, logging and the replay guard."""
+
+import inspect
+import os
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypedDict
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from voi_torch.abstraction import StateAbstraction
+from voi_torch.encoders import Encoder, MultiDiscreteEncoder
+from voi_torch.encoders.base import MAX_STATES
+from voi_torch.mdp.steps import whole_number
+from voi_torch.monitor import TensorBoardMonitor
+from voi_torch.wrappers import callers, warmup
+from voi_torch.wrappers.spaces import EncoderChoice, make_actions, make_encoder
+
+GROUND_STATE = "ground_state"
+
+# Several wrappers may guard one abstraction, and none may hold its ids during another's warm-up.
+_warming_up: "weakref.WeakSet[StateAbstraction]" = weakref.WeakSet()
+
+
+class Options(TypedDict, total=False):
+    """The keyword options of every wrapper. ``AggregateObservation`` describes them."""
+
+    abstraction: StateAbstraction | None
+    encoder: EncoderChoice
+    max_states: int
+    action_bins: int | None
+    warmup_steps: int | None
+    progress: bool | None
+    soft: bool
+    online: bool | None
+    frozen: bool
+    logdir: str | os.PathLike[str] | None
+    writer: Any
+    objective: str
+    discount: float
+    tolerance: float
+    lag: int
+    features: Any
+    forgetting: float | None
+    seed: int
+
+
+class WrapperCore:
+    """The part of a wrapper that does not depend on how its environment steps.
+
+    Attributes:
+        abstraction: Counts the transitions and holds the groups.
+    """
+
+    abstraction: StateAbstraction
+
+    def _set_up(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        max_groups: int | None,
+        *,
+        abstraction: StateAbstraction | None = None,
+        encoder: EncoderChoice = None,
+        max_states: int = MAX_STATES,
+        action_bins: int | None = None,
+        warmup_steps: int | None = None,
+        progress: bool | None = None,
+        soft: bool = False,
+        online: bool | None = None,
+        frozen: bool = False,
+        logdir: str | os.PathLike[str] | None = None,
+        writer: Any = None,
+        **settings: Any,
+    ) -> Space:
+        """Read the options, and return the space that one environment will emit."""
+        _refuse_unknown(settings)
+        if warmup_steps is not None:
+            warmup_steps = whole_number("warmup_steps", warmup_steps, least=0)
+        seed = settings.get("seed", 0)
+        self._actions = make_actions(action_space, action_bins, seed=seed)
+        if abstraction is None:
+            made = make_encoder(observation_space, encoder, max_states=max_states, seed=seed)
+            if max_groups is not None:
+                settings["max_groups"] = max_groups
+            abstraction = StateAbstraction(
+                made.n_states, self._actions.n_actions, encoder=made, **settings
+            )
+        else:
+            _check_settings(abstraction, max_groups, self._actions.n_actions, settings)
+            _give_encoder(abstraction, observation_space, encoder, max_states, seed)
+        self._warmup_steps, self._progress = warmup_steps, progress
+        self._soft, self._online, self._frozen = soft, online, bool(frozen)
+        self._warmup_interrupted = self._warned_of_held_ids = False
+        self._monitor = None
+        if logdir is not None or writer is not None:
+            self._monitor = TensorBoardMonitor(abstraction, logdir=logdir, writer=writer)
+        self._attach(abstraction)
+        if soft:
+            return spaces.Box(0.0, 1.0, (abstraction.n_ids,), np.float32)
+        return spaces.Discrete(abstraction.n_ids)
+
+    @property
+    def frozen(self) -> bool:
+        """Whether this wrapper only maps observations: no warm-up, no counting and no refits.
+
+        Other wrappers that share the abstraction go on learning, and this one follows them.
+        ``abstraction.eval()`` freezes them all.
+        """
+        return self._frozen
+
+    @frozen.setter
+    def frozen(self, value: bool) -> None:
+        self._frozen = bool(value)
+        self._attach(self.abstraction)
+
+    def warm_up(self, steps: int | None = None, *, seed: int | None = None) -> int:
+        """Let the planner explore now, in place of the first reset's warm-up. Reset afterwards.
+
+        Args:
+            steps: The transitions to collect. By default, as many as the groups need.
+            seed: Seeds the warm-up's episodes.
+
+        Returns:
+            The number of transitions counted.
+        """
+        if self._frozen:
+            raise RuntimeError("A frozen wrapper cannot warm up. Set frozen = False first.")
+        return self._warm_up(steps, False, seed, None)
+
+    def _source(self, options: Any) -> Any:
+        """Return a context manager that lends the inner environment to the warm-up."""
+        raise NotImplementedError
+
+    def _follows_relabelling(self, buffer: Any) -> bool:
+        """Return whether this wrapper rewrites the ids in ``buffer`` after a refit."""
+        return False
+
+    @property
+    def _learning(self) -> bool:
+        return not self._frozen and self.abstraction.training
+
+    def _attach(self, abstraction: StateAbstraction) -> None:
+        """Use ``abstraction`` from now on."""
+        self._detach()
+        self.abstraction = abstraction
+        encoder: Any = abstraction.encoder
+        if self._frozen and not encoder.fixed:
+            encoder = _ReadOnly(encoder)
+        self._encode, self._encode_batch = encoder.encode, encoder.encode_batch
+        self._guard = abstraction.register_refit_guard(self._may_change_ids)
+        self._checked_in_process: int | None = None
+
+    def _follow(self, leader: "WrapperCore") -> None:
+        """Freeze, and from now on emit what ``leader`` emits."""
+        mine, theirs = (
+            (core.abstraction.n_states, core.abstraction.n_ids, core._soft)
+            for core in (self, leader)
+        )
+        if mine != theirs:
+            raise ValueError(
+                f"The evaluation wrapper has (states, ids, soft) = {mine}, but the training "
+                f"wrapper has {theirs}. Build both with the same options."
+            )
+        self._frozen = True
+        self._attach(leader.abstraction)
+
+    def _detach(self) -> None:
+        if (guard := vars(self).pop("_guard", None)) is not None:
+            guard.remove()
+
+    def _release(self) -> None:
+        self._detach()
+        if self._monitor is not None:
+            self._monitor.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_guard"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach(self.abstraction)
+
+    def _start(self, seed: Any, options: Any) -> None:
+        """Before a reset, make sure that there are groups to emit."""
+        abstraction = self.abstraction
+        if abstraction.version and not self._warmup_interrupted:
+            return
+        empty = not abstraction.steps
+        if empty and callers.evaluating_trained_agent():
+            raise RuntimeError(
+                "A trained agent is being evaluated on a wrapper that has no groups, so its ids "
+                "would mean something else than in training. Build the evaluation wrapper with "
+                "abstraction=train_env.abstraction, frozen=True, or load the saved groups with "
+                "voi_torch.checkpoint.load(env.abstraction, path)."
+            )
+        if self._warmup_steps == 0 or not self._learning:
+            return
+        if empty or self._warmup_interrupted:
+            self._warm_up(self._warmup_steps, True, _warmup_seed(seed), options)
+        else:
+            abstraction.refit()  # Logged data replace the warm-up.
+
+    def _warm_up(self, steps: int | None, until_ready: bool, seed: int | None, options: Any) -> int:
+        _warming_up.add(self.abstraction)
+        try:
+            with self._source(options) as source:
+                counted = warmup.warm_up(
+                    source,
+                    self.abstraction,
+                    self._actions,
+                    steps,
+                    until_ready=until_ready,
+                    seed=seed,
+                    progress=self._progress,
+                )
+        except BaseException:
+            self._warmup_interrupted = self._warmup_interrupted or until_ready
+            raise
+        finally:
+            _warming_up.discard(self.abstraction)
+        self._warmup_interrupted = False
+        return counted
+
+    def _may_change_ids(self) -> bool:
+        """Answer the abstraction, which asks whenever a refit is due."""
+        if self._frozen or self.abstraction in _warming_up:
+            return True
+        if self._online is not None:
+            return self._online
+        if all(map(self._follows_relabelling, callers.replay_buffers())):
+            return True
+        if not self.abstraction.warmed_up and self._warmup_steps == 0:
+            self._warn_of_held_ids()
+        return False
+
+    def _warn_of_held_ids(self) -> None:
+        if not self._warned_of_held_ids:
+            self._warned_of_held_ids = True
+            warnings.warn(
+                "The ids are held fixed because a replay buffer stores them, but with "
+                "warmup_steps=0 no good groups were learned first. Leave the warm-up on, use "
+                "voi_torch.sb3.VecAggregateObservation, which relabels the buffer, or store "
+                "info['ground_state'] and pass online=True.",
+                stacklevel=2,
+            )
+
+    def _emit(self, states: np.ndarray) -> np.ndarray:
+        """Return what the agent sees of these ground states."""
+        return self.abstraction.psi_of(states) if self._soft else self.abstraction.ids_of(states)
+
+
+class _ReadOnly:
+    """Lets a frozen wrapper use a shared lookup encoder without adding to its table."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+
+    def encode(self, observation: Any) -> int:
+        with self._not_learning():
+            return self._encoder.encode(observation)
+
+    def encode_batch(self, observations: Any) -> np.ndarray:
+        with self._not_learning():
+            return self._encoder.encode_batch(observations)
+
+    @contextmanager
+    def _not_learning(self) -> Iterator[None]:
+        training = self._encoder.training
+        self._encoder.eval()
+        try:
+            yield
+        finally:
+            self._encoder.train(training)
+
+
+def _warmup_seed(seed: Any) -> int | None:
+    """Return a seed that follows from the reset's, but does not replay the agent's episodes."""
+    seeds = [int(one) for one in np.ravel(seed) if one is not None]
+    if not seeds or min(seeds) < 0:  # The environment names a bad seed at the real reset.
+        return None
+    return int(np.random.SeedSequence(seeds).generate_state(1)[0] >> 1)
+
+
+def _refuse_unknown(settings: dict[str, Any]) -> None:
+    known = set(inspect.signature(StateAbstraction).parameters) - {"n_states", "n_actions"}
+    for name in settings.keys() - known:
+        choices = ", ".join(sorted(known | set(Options.__annotations__)))
+        raise TypeError(f"The wrapper has no option {name!r}. Its options are {choices}.")
+
+
+def _check_settings(
+    abstraction: StateAbstraction, max_groups: int | None, n_actions: int, settings: dict[str, Any]
+) -> None:
+    if not isinstance(abstraction, StateAbstraction):
+        raise TypeError(
+            f"abstraction must be a StateAbstraction, not a {type(abstraction).__name__}. "
+            "To share another wrapper's groups, pass its abstraction attribute."
+        )
+    names = sorted(settings)
+    if max_groups is not None and min(max_groups, abstraction.n_states) != abstraction.n_ids:
+        names.append("max_groups")
+    if names:
+        raise ValueError(
+            f"{', '.join(names)} cannot be set beside abstraction=, which is already built. "
+            "Set them where the abstraction is made."
+        )
+    if abstraction.n_actions != n_actions:
+        raise ValueError(
+            f"The abstraction counts {abstraction.n_actions} actions, but this environment has "
+            f"{n_actions}. Share it only between alike environments, with the same action_bins."
+        )
+
+
+def _give_encoder(
+    abstraction: StateAbstraction, space: Space, choice: EncoderChoice, max_states: int, seed: int
+) -> None:
+    """Check a shared abstraction's encoder against ``space``, or give it one if it has none."""
+    present = abstraction.encoder
+    if present is not None:
+        if choice is not None and choice is not present:
+            raise ValueError("The abstraction already has an encoder. Leave encoder= out.")
+        if not isinstance(present, MultiDiscreteEncoder):
+            return
+    encoder = make_encoder(space, choice, max_states=max_states, seed=seed)
+    if encoder.n_states != abstraction.n_states:
+        raise ValueError(
+            f"The abstraction has {abstraction.n_states:,} states, but {space} gives "
+            f"{encoder.n_states:,}. Share it only between alike environments."
+        )
+    if present is None:
+        abstraction.encoder = encoder

@@ -1,0 +1,160 @@
+"""The wrapper of one Gymnasium environment."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, SupportsFloat, Unpack
+
+import gymnasium as gym
+import numpy as np
+
+from voi_torch.wrappers import callers
+from voi_torch.wrappers.core import GROUND_STATE, Options, WrapperCore
+
+
+class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """Replace each observation by the id of its group, and learn the groups from what happens.
+
+    The observation space is ``Discrete(min(max_groups, n))`` and never changes. Each ``info``
+    holds the ground state under ``"ground_state"``.
+
+    Example:
+        >>> env = AggregateObservation(gym.make("Taxi-v4"), max_groups=64)
+        >>> observation, info = env.reset(seed=0)  # The first reset warms up.
+
+    Args:
+        env: The environment.
+        max_groups: The most groups to use, 64 by default.
+        abstraction: An existing ``StateAbstraction`` to share. If it has data, there is no warm-up.
+        encoder: Turns observations into ground states: an ``Encoder``, a function, ``"grid"`` or
+            ``"kmeans"``. By default it is chosen from the observation space.
+        max_states: The limit on distinct ground states, 1,000,000 by default.
+        action_bins: Levels on each axis of a continuous action. 1 ignores actions.
+        warmup_steps: The most steps that the first reset's warm-up may take. 0 turns it off.
+        progress: Whether the warm-up shows a progress bar. By default, only on a terminal.
+        soft: Emit the state's row of ``psi``, a float32 ``Box``, in place of an id.
+        online: Whether refits after the warm-up may change ids. By default they may, unless the
+            caller has a replay buffer whose entries would change meaning.
+        frozen: Only map observations, as an evaluation environment should.
+        logdir: A folder for TensorBoard logs of every refit.
+        writer: The caller's ``SummaryWriter``, in place of ``logdir``.
+        objective, discount, tolerance, lag, features, forgetting, seed: As for ``StateAbstraction``.
+    """
+
+    def __init__(
+        self, env: gym.Env, max_groups: int | None = None, **options: Unpack[Options]
+    ) -> None:
+        if not isinstance(env, gym.Env):
+            raise TypeError(
+                f"AggregateObservation wraps one gymnasium.Env, not a {type(env).__name__}. For "
+                "many, use voi_torch.wrappers.vector.AggregateObservation (Gymnasium) or "
+                "voi_torch.sb3.VecAggregateObservation (Stable-Baselines3)."
+            )
+        gym.Wrapper.__init__(self, env)
+        recorded = _recorded(options)
+        self.observation_space = self._set_up(
+            env.observation_space, env.action_space, max_groups, **options
+        )
+        gym.utils.RecordConstructorArgs.__init__(
+            self, _disable_deepcopy=True, max_groups=max_groups, **recorded
+        )
+        # Where the next transition starts, or None if the next step is not a known transition.
+        self._state: int | None = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Start an episode, after the warm-up if there are no groups yet."""
+        self._state = None
+        if self._checked_in_process != os.getpid() and self._learning:
+            self._refuse_independent_copies()
+            self._checked_in_process = os.getpid()
+        self._start(seed, options)
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._state = state = self._encode(observation)
+        emitted = self._psi(state) if self._soft else self.abstraction.id_of(state)
+        return emitted, {**info, GROUND_STATE: state}
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        """Take a step, count it unless frozen, and return the group of its observation."""
+        abstraction, source = self.abstraction, self._state
+        counting = source is not None and not self._frozen and abstraction.training
+        if counting:
+            index = self._actions.index(action)
+        self._state = None  # If anything below fails, the next step must not start from here.
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        state = self._encode(observation)
+        if not (terminated or truncated):
+            self._state = state
+        if counting:
+            abstraction.record(source, index, reward, state, terminated, truncated)  # type: ignore[arg-type]
+        emitted = self._psi(state) if self._soft else abstraction.id_of(state)
+        return emitted, reward, terminated, truncated, {**info, GROUND_STATE: state}
+
+    def close(self) -> None:
+        """Close the environment, and the log if this wrapper opened it."""
+        self._release()
+        self.env.close()
+
+    def _psi(self, state: int) -> np.ndarray:
+        return self._emit(np.array([state]))[0]
+
+    @contextmanager
+    def _source(self, options: Any) -> Iterator[gym.Env]:
+        self._state = None
+        base = self.env.unwrapped
+        on_screen = base.render_mode == "human"
+        if on_screen:  # Drawing thousands of steps at a few frames a second would take an hour.
+            base.render_mode = None
+        try:
+            yield _ResetWith(self.env, options) if options else self.env
+        finally:
+            if on_screen:
+                base.render_mode = "human"
+
+    def _refuse_independent_copies(self) -> None:
+        siblings = filter(None, map(find_wrapper, callers.sibling_environments()))
+        if callers.in_worker_process() or any(
+            sibling.abstraction is not self.abstraction for sibling in siblings
+        ):
+            raise RuntimeError(
+                "Each environment inside this vector environment has its own "
+                "AggregateObservation, so one id would mean different states in each. Wrap the "
+                "vector environment itself, with voi_torch.wrappers.vector.AggregateObservation "
+                "or voi_torch.sb3.VecAggregateObservation. Copies of one fitted abstraction are "
+                "safe with frozen=True."
+            )
+
+
+def find_wrapper(env: Any) -> AggregateObservation | None:
+    """Return the ``AggregateObservation`` among an environment's wrappers, if there is one."""
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, AggregateObservation):
+            return env
+        env = env.env
+    return None
+
+
+class _ResetWith(gym.Wrapper):
+    """Gives the warm-up's episodes the options of the reset that began it."""
+
+    def __init__(self, env: gym.Env, options: dict[str, Any]) -> None:
+        super().__init__(env)
+        self._options = options
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return self.env.reset(seed=seed, options=dict(self._options))
+
+
+def _recorded(options: Options) -> dict[str, Any]:
+    """Return the options with which ``gym.make(env.spec)`` rebuilds the wrapper."""
+    recorded: dict[str, Any] = dict(options)
+    recorded.pop("writer", None)  # A writer cannot be copied, and specs are.
+    if (logdir := options.get("logdir")) is not None:
+        recorded["logdir"] = os.fspath(logdir)
+    if options.get("abstraction") is not None:
+        recorded.pop("encoder", None)  # The abstraction holds it.
+    elif "encoder" in recorded:
+        recorded["encoder"] = copy.deepcopy(recorded["encoder"])
+    return recorded

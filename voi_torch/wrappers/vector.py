@@ -1,0 +1,99 @@
+"""The wrapper of a Gymnasium vector environment."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Unpack
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
+
+from voi_torch.wrappers.autoreset import EpisodeTracker, WarmupSource
+from voi_torch.wrappers.batched import BatchedCore
+from voi_torch.wrappers.core import GROUND_STATE, Options
+
+__all__ = ["AggregateObservation"]
+
+
+class AggregateObservation(BatchedCore, VectorWrapper):
+    """Replace the observations of many environments by group ids from one shared abstraction.
+
+    It wraps Sync, Async and native vector environments in any autoreset mode, and takes the
+    options of :class:`voi_torch.wrappers.AggregateObservation`. ``info["final_obs"]`` is mapped
+    too, and ``info["ground_state"]`` holds the ground states of the returned observations.
+
+    Example:
+        >>> envs = AggregateObservation(gym.make_vec("Taxi-v4", num_envs=8))
+        >>> observations, info = envs.reset(seed=0)
+    """
+
+    def __init__(
+        self, env: VectorEnv, max_groups: int | None = None, **options: Unpack[Options]
+    ) -> None:
+        if not isinstance(env, VectorEnv):
+            raise TypeError(
+                f"This wrapper takes a gymnasium.vector.VectorEnv, not a {type(env).__name__}. Use "
+                "voi_torch.wrappers.AggregateObservation for one environment, or "
+                "voi_torch.sb3.VecAggregateObservation for a Stable-Baselines3 VecEnv."
+            )
+        VectorWrapper.__init__(self, env)
+        self._tracker = EpisodeTracker(env)
+        self.single_observation_space = self._set_up(
+            env.single_observation_space, env.single_action_space, max_groups, **options
+        )
+        self.observation_space = batch_space(self.single_observation_space, env.num_envs)
+        self._everyone = np.ones(env.num_envs, dtype=bool)
+
+    @property
+    def autoreset_mode(self) -> AutoresetMode:
+        """How the inner environments restart."""
+        return self._tracker.mode
+
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        """Restart all environments, or those in ``options["reset_mask"]``, after any warm-up."""
+        self._start(seed, options)
+        known, self._states = self._states, None
+        try:
+            observations, info = self._tracker.reset(seed, options)
+        except (TypeError, ValueError):  # The arguments were refused, so nothing has restarted.
+            self._states = known
+            raise
+        states = self._see_reset(observations)
+        return self._emit(states), _with_states(info, states, self._everyone)
+
+    def step(self, actions: Any) -> tuple[np.ndarray, Any, Any, Any, dict[str, Any]]:
+        """Step all environments, count the true transitions, and return their groups."""
+        departure = self._before_step(actions)
+        step, info = self._tracker.step(actions)
+        states, successors = self._see_step(departure, step)
+        info = _with_states(info, states, self._everyone)
+        if step.finals:
+            self._map_finals(info, list(step.finals), successors)
+        return self._emit(states), step.rewards, step.terminated, step.truncated, info
+
+    def close(self, **kwargs: Any) -> None:
+        """Close the environments, and the log if this wrapper opened it."""
+        self._release()
+        self.env.close(**kwargs)
+
+    def _map_finals(self, info: dict[str, Any], ended: list[int], successors: np.ndarray) -> None:
+        mask = np.zeros(len(successors), dtype=bool)
+        mask[ended] = True
+        finals = np.full(len(successors), None, dtype=object)
+        for i, emitted in zip(ended, self._emit(successors[ended]), strict=True):
+            finals[i] = emitted
+        info["final_obs"] = finals
+        info.setdefault("_final_obs", mask.copy())
+        if isinstance(info.get("final_info"), dict):
+            info["final_info"] = _with_states(info["final_info"], successors * mask, mask)
+
+    @contextmanager
+    def _source(self, options: Any) -> Iterator[WarmupSource]:
+        self._states = None
+        yield WarmupSource(self._tracker, options)
+
+
+def _with_states(info: dict[str, Any], states: np.ndarray, mask: np.ndarray) -> dict[str, Any]:
+    return {**info, GROUND_STATE: states.copy(), f"_{GROUND_STATE}": mask.copy()}
