@@ -7,6 +7,7 @@ from voi_torch.encoders.function import FunctionEncoder
 from voi_torch.encoders.grid import GridEncoder
 from voi_torch.encoders.kmeans import KMeansEncoder
 from voi_torch.encoders.lookup import ArrayLookupEncoder, LookupEncoder
+from voi_torch.encoders.tree import TreeEncoder
 
 __all__ = [
     "ArrayLookupEncoder",
@@ -19,4 +20,5 @@ __all__ = [
     "LookupEncoder",
     "MultiDiscreteEncoder",
     "StateLimitError",
+    "TreeEncoder",
 ]

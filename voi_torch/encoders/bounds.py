@@ -1,5 +1,6 @@
 """Check arrays against the shape and the limits of their space."""
 
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -31,9 +32,17 @@ class Bounds:
             self._lowest = np.maximum(self._lowest - 1e-6 * np.abs(self._lowest), -largest)
             self._highest = np.minimum(self._highest + 1e-6 * np.abs(self._highest), largest)
 
-    def limits(self) -> list[tuple[float, float]]:
-        """Return the lowest and highest accepted value of each entry."""
-        return list(zip(self._lowest[:, 0].tolist(), self._highest[:, 0].tolist(), strict=True))
+    def values(self, value: Any) -> list[float]:
+        """Return a few checked real entries as Python numbers, sooner than ``check`` can."""
+        values = self.array(value).ravel().tolist()
+        for entry, (lowest, highest) in zip(values, self._limits, strict=True):
+            if not lowest <= entry <= highest:
+                self.reject(value)
+        return values
+
+    @cached_property
+    def _limits(self) -> list[list[float]]:
+        return np.hstack([self._lowest, self._highest]).tolist()
 
     def array(self, value: Any, batch_axes: int = 0) -> np.ndarray:
         """Return ``value`` as a numeric array, having checked its shape."""

@@ -21,6 +21,7 @@ class ContinuousEncoder(Encoder):
     beyond the cells fall in the outermost ones.
     """
 
+    _kind: str
     _saved: tuple[str, ...]
 
     def __init__(self, low: ArrayLike, high: ArrayLike) -> None:
@@ -58,6 +59,7 @@ class ContinuousEncoder(Encoder):
         if not columns.size:
             raise ValueError("Cannot fit cells to no observations.")
         self._place(columns)
+        self._prepare()
 
     def get_extra_state(self) -> dict[str, Any]:
         arrays = {name: torch.from_numpy(getattr(self, name).copy()) for name in self._saved}
@@ -73,16 +75,24 @@ class ContinuousEncoder(Encoder):
         arrays = {name: state["arrays"][name].cpu().numpy().copy() for name in self._saved}
         self.__dict__.update(arrays)
         self.adaptive = state["adaptive"]
+        self._prepare()
 
     def _layout(self) -> str:
         """Describe what a saved state and this encoder must have in common."""
         return f"{self._kind} with {self.n_states} cells over {self._low.size} numbers"
-
-    _kind: str
 
     def _cells(self, columns: np.ndarray) -> np.ndarray:
         """Return the cell of each column of ``[entries, batch]``."""
         raise NotImplementedError
 
     def _place(self, columns: np.ndarray) -> None:
+        """Set the saved arrays from data ``[entries, N]``."""
         raise NotImplementedError
+
+    def _prepare(self) -> None:
+        """Rebuild whatever is derived from the saved arrays."""
+
+
+def affordable_cells(limit: int, n_observations: int) -> int:
+    """Return how many cells to fit: with more, each has too few steps to tell actions apart."""
+    return min(limit, max(16, n_observations // 50))

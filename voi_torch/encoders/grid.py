@@ -1,6 +1,7 @@
 """Cells of equal width along each axis."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -48,8 +49,7 @@ class GridEncoder(ContinuousEncoder):
                 "Use fewer bins, or KMeansEncoder, whose size does not depend on the axes."
             )
         self.adaptive = not self._bounded if adaptive is None else adaptive
-        self._bins = np.array(self.bins, dtype=np.float64)[:, None]
-        self._strides = row_major_strides(self.bins).astype(np.float64)
+        self._prepare()
 
     @property
     def edges(self) -> list[np.ndarray]:
@@ -66,20 +66,47 @@ class GridEncoder(ContinuousEncoder):
     def _layout(self) -> str:
         return f"a grid with bins {self.bins}"
 
+    def encode(self, observation: Any) -> int:
+        return self._lattice.point(self._bounds.values(observation))
+
     def _cells(self, columns: np.ndarray) -> np.ndarray:
-        width = np.maximum(self._high - self._low, 1e-30)[:, None]
-        position = (columns - self._low[:, None]) * (self._bins / width)
-        return grid_index(position, self._bins - 1, self._strides)
+        return self._lattice.points(columns)
 
     def _place(self, columns: np.ndarray) -> None:
         self._low, self._high = np.quantile(columns, [0.005, 0.995], axis=1)
 
+    def _prepare(self) -> None:
+        self._lattice = Lattice(self._low, self._high, self.bins)
 
-def grid_index(position: np.ndarray, last: np.ndarray, strides: np.ndarray) -> np.ndarray:
-    """Return the cells at ``position``, ``[axes, batch]`` in bin widths, which is overwritten."""
-    np.maximum(position, 0.0, out=position)
-    np.minimum(position, last, out=position)
-    return strides.dot(np.floor(position, out=position)).astype(np.int64)
+
+class Lattice:
+    """Equal bins from ``low`` to ``high`` on each axis; the outermost reach on for ever.
+
+    ``point`` and ``points`` round alike, so they agree on the very edge of a bin too.
+    """
+
+    def __init__(self, low: np.ndarray, high: np.ndarray, bins: list[int]) -> None:
+        scale = bins / np.maximum(high - low, 1e-30)
+        self._axes = list(zip(low.tolist(), scale.tolist(), bins, strict=True))
+        self._low, self._scale = low[:, None], scale[:, None]
+        self._last = np.array(bins, dtype=np.float64)[:, None] - 1
+        self._strides = row_major_strides(bins).astype(np.float64)
+
+    def point(self, values: list[float]) -> int:
+        """Return the row-major index of the bins that hold ``values``."""
+        index = 0
+        for value, (low, scale, bins) in zip(values, self._axes, strict=True):
+            at = (value - low) * scale
+            index = index * bins + (0 if at < 1 else int(at) if at < bins else bins - 1)
+        return index
+
+    def points(self, columns: np.ndarray) -> np.ndarray:
+        """Return ``point`` for each column of ``[axes, batch]``."""
+        at = columns - self._low
+        at *= self._scale
+        np.maximum(at, 0.0, out=at)
+        np.minimum(at, self._last, out=at)
+        return self._strides.dot(np.floor(at, out=at)).astype(np.int64)
 
 
 def share_bins(cells: int, axes: int) -> list[int]:

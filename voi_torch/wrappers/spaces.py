@@ -19,14 +19,17 @@ from voi_torch.encoders import (
     KMeansEncoder,
     LookupEncoder,
     MultiDiscreteEncoder,
+    TreeEncoder,
 )
 from voi_torch.encoders.base import MAX_STATES, describe, positive_int
 from voi_torch.encoders.batches import unstack
 from voi_torch.encoders.bounds import Bounds
 from voi_torch.encoders.composite import Path
 from voi_torch.encoders.continuous import ContinuousEncoder
+from voi_torch.encoders.tree import MAX_AXES
 
 MAX_ACTIONS = 4096
+MAX_REALS = 512
 
 EncoderChoice = Encoder | Callable[[Any], Any] | str | None
 
@@ -38,8 +41,8 @@ def make_encoder(
 
     Args:
         space: The observation space.
-        encoder: An ``Encoder``; a function of one observation; ``"grid"`` or ``"kmeans"`` for the
-            cells of real-valued parts; or ``None`` to choose from the space.
+        encoder: An ``Encoder``; a function of one observation; ``"tree"``, ``"grid"`` or
+            ``"kmeans"`` for the cells of ``Box`` parts; or ``None`` to choose from the space.
         max_states: Larger spaces are numbered as their observations appear, up to this many.
         seed: Seeds the placing of cells.
     """
@@ -50,9 +53,9 @@ def make_encoder(
         return encoder
     if callable(encoder):
         return FunctionEncoder(encoder, max_states=max_states)
-    if encoder not in (None, "grid", "kmeans"):
+    if encoder not in (None, "tree", "grid", "kmeans"):
         raise ValueError(
-            f"encoder must be 'grid', 'kmeans', an Encoder or a function, not {encoder!r}."
+            f"encoder must be 'tree', 'grid', 'kmeans', an Encoder or a function, not {encoder!r}."
         )
 
     boxes: dict[Path, spaces.Box] = {}
@@ -121,11 +124,18 @@ def _box_encoder(boxes: list[spaces.Box], kind: str | None, seed: int) -> Encode
     if len(boxes) > 1:
         low = np.concatenate([box.low.ravel() for box in boxes])
         high = np.concatenate([box.high.ravel() for box in boxes])
+    if low.size > MAX_REALS:
+        raise ValueError(
+            f"Observations hold {low.size:,} real numbers, and cells are fitted to at most "
+            f"{MAX_REALS}. Pass encoder=, a function that reduces an observation to a few features."
+        )
     encoder: ContinuousEncoder
-    if kind == "kmeans" or (kind is None and low.size > 8):
+    if kind == "kmeans" or (kind is None and low.size > MAX_AXES):
         encoder = KMeansEncoder(low, high, seed=seed)
-    else:
+    elif kind == "grid":
         encoder = GridEncoder(low, high, adaptive=True)
+    else:
+        encoder = TreeEncoder(low, high)
     encoder.restrict(low, high)
     return encoder
 

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from voi_torch.abstraction import StateAbstraction
 from voi_torch.encoders.batches import detach, stack, unstack
 from voi_torch.wrappers.spaces import Actions
+from voi_torch.wrappers.wandering import Wanderer
 
 MAX_STEPS = 100_000
 _FIRST_FIT = 500
@@ -83,7 +84,7 @@ def warm_up(
     if not abstraction.training:
         raise RuntimeError("A frozen abstraction cannot warm up. Call its train() first.")
     player = (_OnePlayer if isinstance(source, gym.Env) else _ManyPlayer)(
-        source, abstraction, actions
+        source, abstraction, actions, seed
     )
     player.reset(seed)
     fits = _fit_times(steps) if player.history is not None else []
@@ -97,12 +98,10 @@ def warm_up(
                 bar.update(min(done, steps) - bar.n)
             if fits and done >= fits[0]:
                 fits = [time for time in fits if time > done]
-                player.move_cells()
+                player.move_cells(last=not fits)
             # Without a time limit, an agent in a trap would see nothing else.
             if player.steps_since_end >= max(_PATIENCE, done // 4):
                 player.reset(None)
-    if player.history is not None:
-        player.encoder.adaptive = False
     abstraction.refit()
     return done
 
@@ -118,11 +117,14 @@ def _fit_times(steps: int) -> list[int]:
 class _Player:
     """Steps a source, and keeps the raw transitions for as long as cells may move."""
 
-    def __init__(self, source: Any, abstraction: StateAbstraction, actions: Actions) -> None:
+    def __init__(
+        self, source: Any, abstraction: StateAbstraction, actions: Actions, seed: int | None
+    ) -> None:
         self.source, self.abstraction, self.actions = source, abstraction, actions
         self.encoder: Any = abstraction.encoder
         moving = self.encoder.adaptive and abstraction.steps == 0
         self.history: list[tuple[Any, ...]] | None = [] if moving else None
+        self.wanderer = Wanderer(actions.n_actions, int(seed or 0)) if moving else None
         self.steps_since_end = 0
         self.observation: Any = None
         self.state: Any = None
@@ -138,7 +140,19 @@ class _Player:
         """Make ``observation`` the start of the next step."""
         raise NotImplementedError
 
-    def move_cells(self) -> None:
+    def choose(self, state: int, environment: int) -> int:
+        if self.wanderer is None:
+            return self.abstraction.explore(state)
+        return self.wanderer.act(environment)
+
+    def keep(self, before: Any, action: int, reward: Any, after: Any, *ends: Any) -> None:
+        assert self.history is not None
+        reward, terminated, truncated = (np.asarray(value).item() for value in (reward, *ends))
+        self.history.append((before, action, reward, after, terminated, truncated))
+        if self.wanderer is not None and self.wanderer.found_signal(reward, terminated):
+            self.wanderer = None
+
+    def move_cells(self, last: bool) -> None:
         """Fit the cells to all that was seen and recount it, or, if interrupted, change nothing."""
         assert self.history is not None
         before, actions, rewards, after, *ends = map(stack, zip(*self.history, strict=True))
@@ -148,11 +162,13 @@ class _Player:
             states, successors = map(self.encoder.encode_batch, (before, after))
             self.abstraction.clear()
             self.abstraction.observe(states, actions, rewards, successors, *ends)
-            self.abstraction.refit()
         except BaseException:
             self.abstraction.load_state_dict(saved)
             raise
         self.see(self.observation)
+        if last:
+            self.encoder.adaptive = False
+            self.history = self.wanderer = None
 
 
 class _OnePlayer(_Player):
@@ -167,16 +183,14 @@ class _OnePlayer(_Player):
 
     def step(self) -> int:
         state, before = self.state, self.observation
-        action = self.abstraction.explore(state)
+        action = self.choose(state, 0)
         observation, reward, terminated, truncated, _ = self.source.step(
             self.actions.action(action)
         )
         self.see(observation)
         self.abstraction.record(state, action, reward, self.state, terminated, truncated)
         if self.history is not None:
-            self.history.append(
-                (before, action, float(reward), self.observation, terminated, truncated)
-            )
+            self.keep(before, action, reward, self.observation, terminated, truncated)
         self.steps_since_end += 1
         if terminated or truncated:
             self.reset(None)
@@ -195,7 +209,7 @@ class _ManyPlayer(_Player):
 
     def step(self) -> int:
         states, before = self.state, self.observation
-        actions = np.array([self.abstraction.explore(state) for state in states.tolist()])
+        actions = np.array([self.choose(state, i) for i, state in enumerate(states.tolist())])
         step = self.source.step(self.actions.actions(actions))
         self.see(step.observations)
         successors = self.state.copy()
@@ -209,9 +223,7 @@ class _ManyPlayer(_Player):
             before, after = unstack(before), list(unstack(self.observation))
             for i, final in step.finals.items():
                 after[i] = detach(final)
-            self.history.extend(
-                (before[i], actions[i], rewards[i], after[i], terminated[i], truncated[i])
-                for i in real.tolist()
-            )
+            for i in real.tolist():
+                self.keep(before[i], actions[i], rewards[i], after[i], terminated[i], truncated[i])
         self.steps_since_end = 0 if (terminated | truncated).any() else self.steps_since_end + 1
         return len(real)

@@ -1,0 +1,36 @@
+"""Exploration of continuous spaces before the planner has anything to aim for."""
+
+import random
+
+_ENDINGS_NEEDED = 5
+_LONGEST_HOLD = 50
+
+
+class Wanderer:
+    """Holds random actions for heavy-tailed times, until rewards vary or episodes terminate.
+
+    Cells fitted to the data leave nothing untried at their edge, so optimism cannot lead out of
+    the region seen so far. Actions that change at every step cancel out and do not leave it
+    either. Held ones do (Dabney, Ostrovski and Barreto, 2021).
+    """
+
+    def __init__(self, n_actions: int, seed: int) -> None:
+        self._n_actions = n_actions
+        self._rng = random.Random(seed)
+        self._queues: dict[int, list[int]] = {}
+        self._rewards: set[float] = set()
+        self._endings = 0
+
+    def act(self, environment: int) -> int:
+        """Return the next action for one of the environments."""
+        queue = self._queues.setdefault(environment, [])
+        if not queue:
+            hold = int(min(self._rng.paretovariate(0.4), _LONGEST_HOLD))
+            queue += [self._rng.randrange(self._n_actions)] * hold
+        return queue.pop()
+
+    def found_signal(self, reward: float, terminated: bool) -> bool:
+        """Note a step's outcome, and return whether the planner can take over."""
+        self._rewards.add(reward)
+        self._endings += terminated
+        return len(self._rewards) > 1 or self._endings >= _ENDINGS_NEEDED
