@@ -137,10 +137,10 @@ def test_reduction_weights_the_states():
 
 
 def test_rounded_rows_are_normalised_in_a_copy():
-    P = np.full((3, 1, 3), 0.3333)
+    P = np.full((3, 1, 3), 0.33)
 
     np.testing.assert_allclose(TabularMDP(P, np.ones(3)).solve(0.99).values, 100)
-    assert (P == 0.3333).all()
+    assert (P == 0.33).all()
 
 
 @pytest.mark.parametrize(

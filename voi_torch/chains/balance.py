@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 import torch
 from scipy.sparse.csgraph import dijkstra
+from scipy.sparse.linalg import LinearOperator, gmres
 
 from voi_torch.chains.elimination import (
     censor,
@@ -29,6 +30,7 @@ _CHEAP_FACTOR_STEPS = 500
 _MAX_STEPS = 5000
 _MAX_FACTOR_WORK = 3e10  # In steps times entries: a few minutes.
 _WEAK_LINK = 1e-3
+_STRIDE = 4
 
 
 def solve_sparse(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray:
@@ -56,7 +58,7 @@ def solve_sparse(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray:
         if blocks.max() + 1 > np.count_nonzero(roots == np.arange(n)):
             mass, trusted = _aggregate_and_iterate(rates, roots, blocks, steps)
         else:
-            mass, trusted = iterate(rates, roots, steps, precision=1e2)
+            mass, trusted = iterate(rates, roots, steps, mass)
         if trusted:
             return mass
         if factor_steps * rates.nnz > _MAX_FACTOR_WORK:
@@ -112,30 +114,40 @@ class _Flows:
         self.alone = (outflow == 0).nonzero()[0]
         outflow[self.alone] = 1.0
         self.stay = 1 / outflow
-        # Sparse chains have many fast, complex modes, on which BiCGSTAB stalls. Several steps of
-        # the chain at a time remove them.
-        self.stride = 1 if isinstance(rates, np.ndarray) else 6
+        self.sizes = np.bincount(roots).take(roots)
+
+    def _class_means(self, x: np.ndarray) -> np.ndarray:
+        if self.sizes[0] == len(x):
+            return x.mean()
+        return np.bincount(self.roots, x).take(self.roots) / self.sizes
 
     def settle(
         self, flow: np.ndarray, tolerance: float, steps: int, unit: np.ndarray | float = 1.0
     ) -> tuple[np.ndarray, bool]:
-        """Iterate until each imbalance, measured in ``unit``, is relatively below ``tolerance``."""
+        """Iterate until the imbalance, measured in ``unit``, is relatively below ``tolerance``."""
+        dense, scale = isinstance(self.inflow, np.ndarray), self.stay * unit
 
         def imbalance(x: np.ndarray) -> np.ndarray:
-            moved = x * unit
-            for _ in range(self.stride):
-                before, moved = moved, self.inflow @ (moved * self.stay)
-            if self.stride > 1:  # The mean of two successive powers damps every period.
+            moved = self.inflow @ (x * scale)
+            if not dense:
+                # Sparse chains have many fast, complex modes, on which BiCGSTAB stalls. A few more
+                # steps of the chain remove them, and the mean of two powers damps every period.
+                for _ in range(_STRIDE - 1):
+                    before, moved = moved, self.inflow @ (moved * self.stay)
                 moved = (moved + before) / 2
             net = x - moved / unit
             net[self.alone] = 0.0
-            return net
+            # Pinning each class's mean makes the system regular.
+            return net + self._class_means(x)
 
-        start = flow / unit
-        size = np.abs(start - imbalance(start)).max()
-        x, solved = bicgstab(
-            imbalance, np.zeros(len(flow)), start, tolerance * size, steps // self.stride
-        )
+        start, n = flow / unit, len(flow)
+        pinned = np.broadcast_to(self._class_means(start), n)
+        if dense:  # Products cost most here, and GMRES needs the fewest.
+            system = LinearOperator((n, n), imbalance, dtype=np.float64)
+            x, status = gmres(system, pinned, start, rtol=tolerance, restart=2 * steps, maxiter=1)
+            return np.abs(x * unit), status == 0
+        size = np.abs(start + pinned - imbalance(start)).max()
+        x, solved = bicgstab(imbalance, pinned, start, tolerance * size, steps // _STRIDE)
         return np.abs(x * unit), solved
 
     def mass(self, flow: np.ndarray) -> np.ndarray:
@@ -145,22 +157,23 @@ class _Flows:
 
 
 def iterate(
-    rates: sp.csr_array | np.ndarray, roots: np.ndarray, steps: int, precision: float = 1.0
+    rates: sp.csr_array | np.ndarray, roots: np.ndarray, steps: int, guess: np.ndarray | None = None
 ) -> tuple[np.ndarray, bool]:
     """Return a Krylov solution, and whether it can be trusted.
 
     A small residual proves nothing, since mass that is wrongly shared between nearly uncoupled
-    parts leaves none. A second, very uneven start must lead to the same answer. Raising
-    that run's ``precision`` lets slower chains pass.
+    parts leaves none. A second, very uneven start must lead to the same answer. To retry
+    after a failure pass its result as ``guess``: the second run is then more precise, which lets
+    slower chains pass.
     """
     flows, n = _Flows(rates, roots), len(roots)
-    flow, solved = flows.settle(np.ones(n), 5e-14, steps)
+    flow, solved = flows.settle(np.ones(n) if guess is None else guess / flows.stay, 5e-14, steps)
     mass = flows.mass(flow)
     if not solved:
         return mass, False
     uneven = 1 / (np.random.default_rng(0).random(n) + 1e-3)
-    flow, solved = flows.settle(uneven, 1e-10 / precision, steps)
-    floor = 1e-2 / np.bincount(roots).take(roots)
+    flow, solved = flows.settle(uneven, 1e-10 if guess is None else 1e-12, steps)
+    floor = 1e-2 / flows.sizes
     return mass, solved and bool((np.abs(flows.mass(flow) - mass) <= 1e-5 * (mass + floor)).all())
 
 

@@ -1,19 +1,21 @@
 """Read and check the tables that users give to :class:`TabularMDP`."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
 import torch
 
 from voi_torch.chains.linear import entry_rows
+from voi_torch.chains.rows import SparseRows
 from voi_torch.chains.states import read_states, to_numpy
+from voi_torch.chains.validation import rounding_slack
 
-Table = np.ndarray | sp.csr_array
+Table: TypeAlias = np.ndarray | sp.csr_array
 
-_NEGATIVE_SLACK = 1e-7
-_SUM_SLACK = 5e-3
+_NEGATIVE_SLACK = 1e-6
+_SUM_SLACK = 1e-3
 
 
 def _is_sparse(array: Any) -> bool:
@@ -60,6 +62,18 @@ def _check_entries(table: Table, n_actions: int) -> Table:
     )
 
 
+def _first_bad_sum(errors: np.ndarray, *parts: Table) -> int | None:
+    """Return the first row of ``parts``, side by side, that misses 1 by more than rounding."""
+    if errors.max() <= _SUM_SLACK:
+        return None
+    suspects = (~(errors <= _SUM_SLACK)).nonzero()[0]
+    entries = sp.hstack([sp.csr_array(part[suspects], dtype=np.float64) for part in parts]).tocsr()
+    indptr, indices, values = map(torch.from_numpy, (entries.indptr, entries.indices, entries.data))
+    slack = rounding_slack(SparseRows(indptr, indices, values, entries.shape[1]))[0].numpy()
+    bad = suspects[~(errors[suspects] <= slack)]
+    return int(bad[0]) if len(bad) else None
+
+
 def _per_pair(array: Any, name: str, n: int, n_actions: int) -> np.ndarray:
     """Return a new ``[n, A]`` array from one given per pair or per state."""
     values = to_numpy(array, name).astype(np.float64, order="C")
@@ -89,15 +103,15 @@ def read_dynamics(transitions: Any, terminations: Any) -> tuple[Table, np.ndarra
     if terminations is not None:
         ends = _per_pair(terminations, "terminations", n, n_actions)
         if not (valid := (ends >= -_NEGATIVE_SLACK) & (ends <= 1 + _SUM_SLACK)).all():
-            row = int(valid.argmin())
+            at = int(valid.argmin())
             raise ValueError(
-                f"terminations is {ends.flat[row]} for {_pair(row, n_actions)}. "
+                f"terminations is {ends.flat[at]} for {_pair(at, n_actions)}. "
                 "It must be a probability."
             )
         ends = ends.clip(min=0)
     totals = table @ np.ones(n) + ends.ravel()
     errors = np.abs(totals - 1)
-    if not errors[row := int(errors.argmax())] <= _SUM_SLACK:
+    if (row := _first_bad_sum(errors, table, ends.reshape(-1, 1))) is not None:
         way_out = (
             "Divide counts by their totals, or pass the chance of ending as terminations=."
             if terminations is None
@@ -107,7 +121,7 @@ def read_dynamics(transitions: Any, terminations: Any) -> tuple[Table, np.ndarra
             f"The probabilities of {_pair(row, n_actions)} sum to {totals[row]:.6g}, not 1. "
             + way_out
         )
-    if errors[row] > 1e-14:
+    if errors.max() > 1e-14:
         ends /= totals.reshape(n, n_actions)
         if isinstance(table, np.ndarray):
             return table / totals[:, None], ends
@@ -164,8 +178,8 @@ def read_policy(policy: Any, n: int, n_actions: int) -> np.ndarray:
             f"({n}, {n_actions}); lift a policy over groups to the states first."
         )
     totals = values.sum(axis=1, dtype=np.float64)
-    if not (valid := (np.abs(totals - 1) <= _SUM_SLACK) & (values >= 0).all(axis=1)).all():
-        state = int(valid.argmin())
+    errors = np.where((values >= 0).all(axis=1), np.abs(totals - 1), np.inf)
+    if (state := _first_bad_sum(errors, values.astype(np.float64, copy=False))) is not None:
         raise ValueError(
             f"The policy of state {state} is {values[state].tolist()}. "
             "Probabilities must be non-negative and sum to 1."
