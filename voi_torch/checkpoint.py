@@ -90,7 +90,7 @@ def _read_state(file: BinaryIO, name: str) -> dict[str, Any]:
         contents = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
-            f"{name} holds Python objects, so it is not a checkpoint from voi_torch.checkpoint.save."
+            f"{name} holds Python objects, so voi_torch.checkpoint.save did not write it."
         ) from error
     except MemoryError:
         raise

@@ -26,7 +26,7 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
     Args:
         env: The environment.
         max_groups: The most groups to use, 64 by default.
-        abstraction: An existing ``StateAbstraction`` to share. If it has data, there is no warm-up.
+        abstraction: An existing ``StateAbstraction`` to share. Its data replace the warm-up.
         encoder: Turns observations into ground states: an ``Encoder``, a function, ``"grid"`` or
             ``"kmeans"``. By default it is chosen from the observation space.
         max_states: The limit on distinct ground states, 1,000,000 by default.

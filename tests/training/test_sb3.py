@@ -1,0 +1,217 @@
+import copy
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.env_checker import check_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.logger import KVWriter, Logger
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
+
+from tests.wrappers.helpers import Line, Witness, counted, moves, small_block_mdp, witnessed
+from voi_torch import checkpoint
+from voi_torch.sb3 import AggregationCallback, VecAggregateObservation
+from voi_torch.wrappers import AggregateObservation, vector
+
+pytestmark = pytest.mark.filterwarnings("ignore:Evaluation environment is not wrapped")
+ZERO = np.zeros(1, dtype=int)
+
+
+def test_the_terminal_observation_is_mapped():
+    env = VecAggregateObservation(DummyVecEnv([Line]), warmup_steps=0)
+    env.abstraction.set_labels([0, 0, 1])
+    env.reset()
+    env.step(ZERO)
+
+    observations, _, _, infos = env.step(ZERO)
+
+    assert (observations[0], infos[0]["terminal_observation"]) == (0, 1)
+    assert infos[0]["ground_state"] == 2
+    assert moves(env.abstraction) == {(0, 1): 1, (1, 2): 1}
+
+
+def test_one_trajectory_gives_the_same_counts_and_ids_through_all_wrappers():
+    actions = np.random.default_rng(0).integers(2, size=(700, 1))
+    one = AggregateObservation(Witness(), warmup_steps=0)
+    one.reset(seed=3)
+    for action in actions:
+        if any(one.step(action[0])[2:4]):
+            one.reset()
+    inner = SyncVectorEnv([Witness], autoreset_mode=AutoresetMode.SAME_STEP)
+    many = vector.AggregateObservation(inner, warmup_steps=0)
+    many.reset(seed=3)
+    venv = VecAggregateObservation(DummyVecEnv([Witness]), warmup_steps=0)
+    venv.seed(3)
+    venv.reset()
+    for action in actions:
+        many.step(action)
+        venv.step(action)
+
+    assert counted(one.abstraction) == witnessed([one.unwrapped.log])
+    for other in (many.abstraction, venv.abstraction):
+        torch.testing.assert_close(other.counts.state_dict(), one.abstraction.counts.state_dict())
+        assert other.labels.tolist() == one.abstraction.labels.tolist()
+
+
+def test_the_warm_up_is_counted_exactly_and_leaves_the_seed_to_the_agent():
+    env, bare = (DummyVecEnv([lambda: Witness(n=50)] * 3) for _ in range(2))
+    env.seed(7)
+    bare.seed(7)
+    env = VecAggregateObservation(env, warmup_steps=90)
+
+    env.reset()
+
+    assert counted(env.abstraction) == witnessed(env.get_attr("log"))
+    assert env.abstraction.steps == 90
+    assert env.get_attr("position") == bare.reset().tolist()
+
+
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize("env_id", ["FrozenLake-v1", "Blackjack-v1"])
+def test_the_checker_passes(env_id, soft):
+    check_env(AggregateObservation(gym.make(env_id), warmup_steps=50, soft=soft))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_a_copy_goes_on_alone(clone):
+    env = VecAggregateObservation(DummyVecEnv([Line]), warmup_steps=0)
+    env.reset()
+    env.step(ZERO)
+    twin = clone(env)
+    twin.step(ZERO)
+
+    assert moves(twin.abstraction) == {(0, 1): 1, (1, 2): 1}
+    assert env.abstraction.steps == 1
+
+
+class Diary(gym.Wrapper):
+    """Keeps the raw observations on both sides of each step."""
+
+    def __init__(self):
+        super().__init__(small_block_mdp())
+        self.steps = []
+
+    def reset(self, **kwargs):
+        self.last, info = self.env.reset(**kwargs)
+        return self.last, info
+
+    def step(self, action):
+        result = self.env.step(action)
+        self.steps.append((self.last, result[0]))
+        self.last = result[0]
+        return result
+
+
+def dqn(env, **settings):
+    return DQN("MlpPolicy", env, learning_starts=10**6, seed=0, **{"buffer_size": 900} | settings)
+
+
+def assert_buffer_is_current(model, abstraction, soft=False):
+    buffer = model.replay_buffer
+    emit = abstraction.psi_of if soft else abstraction.ids_of
+    rows = np.arange(buffer.pos - buffer.size(), buffer.pos)
+    for i, steps in enumerate(model.env.get_attr("steps")):
+        ground = np.array(steps[-len(rows) :]).T
+        for stored, states in zip(
+            (buffer.observations, buffer.next_observations), ground, strict=True
+        ):
+            np.testing.assert_array_equal(stored[rows, i].squeeze(), emit(states.copy()))
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_the_replay_buffer_is_relabelled_with_no_callback(soft):
+    env = VecAggregateObservation(DummyVecEnv([Diary] * 2), warmup_steps=0, soft=soft)
+    before = env.abstraction.labels.clone()
+
+    model = dqn(VecMonitor(env)).learn(1200)
+
+    assert env.abstraction.labels.tolist() != before.tolist()
+    assert_buffer_is_current(model, env.abstraction, soft)
+
+
+def test_a_saved_replay_buffer_is_still_relabelled(tmp_path):
+    env = VecAggregateObservation(DummyVecEnv([Diary]), warmup_steps=0)
+    dqn(env).learn(300).save_replay_buffer(tmp_path / "buffer.pkl")
+    model = dqn(env)
+    model.load_replay_buffer(tmp_path / "buffer.pkl")
+    env.abstraction.set_labels(np.arange(60) % 7)
+
+    model.learn(40)
+
+    assert_buffer_is_current(model, env.abstraction)
+
+
+@pytest.mark.parametrize("kind", ["single", "normalised", "compact"])
+def test_ids_are_held_where_the_buffer_cannot_be_relabelled(kind):
+    wrapper = VecAggregateObservation(DummyVecEnv([Diary]), warmup_steps=100, soft=True)
+    settings = {}
+    if kind == "single":
+        wrapper = AggregateObservation(Diary(), warmup_steps=100)
+    if kind == "compact":
+        settings = {"replay_buffer_kwargs": {"handle_timeout_termination": False}}
+        settings["optimize_memory_usage"] = True
+    env = VecNormalize(wrapper) if kind == "normalised" else wrapper
+    model = dqn(env, **settings).learn(4)
+    before = wrapper.abstraction.labels.clone()
+
+    model.learn(800, reset_num_timesteps=False)
+
+    assert wrapper.abstraction.steps == 904
+    assert wrapper.abstraction.labels.tolist() == before.tolist()
+
+
+def ppo(env):
+    return PPO("MlpPolicy", env, n_steps=64, batch_size=128, n_epochs=1, seed=0)
+
+
+def test_the_callback_logs_saves_and_keeps_evaluation_in_step(tmp_path):
+    class Recorder(KVWriter):
+        def write(self, key_values, key_excluded, step=0):
+            logged.update(key_values)
+
+    logged = {}
+    env = VecAggregateObservation(DummyVecEnv([small_block_mdp] * 2), warmup_steps=100)
+    eval_env = VecAggregateObservation(DummyVecEnv([small_block_mdp]))
+    model = ppo(env)
+    model.set_logger(Logger(None, [Recorder()]))
+    evaluation = EvalCallback(eval_env, eval_freq=100, n_eval_episodes=1, verbose=0)
+
+    model.learn(512, [evaluation, AggregationCallback(save_path=tmp_path, save_freq=200)])
+
+    assert eval_env.frozen and eval_env.abstraction is env.abstraction
+    assert env.abstraction.steps == 612  # The evaluation's steps are not counted.
+    assert logged["aggregation/n_groups"] == env.abstraction.n_groups
+    assert "aggregation/churn" in logged
+    for name, steps in {"abstraction_400_steps.pt": 500, "abstraction.pt": 612}.items():
+        restored = AggregateObservation(small_block_mdp()).abstraction
+        checkpoint.load(restored, tmp_path / name)
+        assert restored.steps == steps
+
+
+def test_evaluating_on_a_wrapper_built_from_nothing_is_caught():
+    model = ppo(VecAggregateObservation(DummyVecEnv([Line] * 2), warmup_steps=10)).learn(1)
+
+    with pytest.raises(RuntimeError, match="abstraction=train_env"):
+        evaluate_policy(model, AggregateObservation(Line()))
+    with pytest.raises(ValueError, match="evaluation environment does not aggregate"):
+        model.learn(1, AggregationCallback(Line()))
+    with pytest.raises(ValueError, match="same options"):
+        model.learn(1, AggregationCallback(AggregateObservation(Line(), 2)))
+
+
+def test_independent_wrappers_inside_a_vec_env_are_caught(capfd):
+    makers = [lambda: AggregateObservation(Line())] * 2
+    with pytest.raises(RuntimeError, match="VecAggregateObservation"):
+        DummyVecEnv(makers).reset()
+
+    workers = SubprocVecEnv(makers, start_method="fork")
+    with pytest.raises(EOFError):  # Stable-Baselines3 lets a worker print its error and die.
+        workers.reset()
+    for process in workers.processes:
+        process.join()
+    assert "VecAggregateObservation" in capfd.readouterr().err
