@@ -1,0 +1,24 @@
+"""The ``voi-torch`` command."""
+
+import sys
+from collections.abc import Sequence
+
+import gymnasium as gym
+
+from voi_torch.cli.settings import read_settings
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    try:
+        settings = read_settings(arguments)
+        from voi_torch.cli import job  # Help and mistakes in the flags need not wait for torch.
+
+        print(job.run(settings))
+    except (ValueError, TypeError, RuntimeError, OSError, gym.error.Error) as error:
+        print(f"voi-torch: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("voi-torch: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,5 @@
+import sys
+
+from voi_torch.cli import main
+
+sys.exit(main())
