@@ -115,8 +115,8 @@ def read_chain(
     rows, batch_shape = (read_counts if counts else read_transitions)(transitions)
     if device is not None:
         rows = rows.to_device(device)
-    if isinstance(rows, DenseRows) and _is_mostly_zeros(rows):
-        rows = rows.to_sparse()
+    if isinstance(rows, DenseRows):
+        rows = rows.compact(most_filled=0.05)
     given = None if weights is None else read_weights(weights, rows, batch_shape)
     if not counts:
         problem = Problem(default_weights(rows) if given is None else given, [KLTerm(rows)])
@@ -266,12 +266,3 @@ def _numbered(problem: Problem, labels: Tensor, start: Tensor | None) -> Tensor:
         leads = share == overlap.amax(1).gather(1, heir)
         keys = torch.where(leads, heir - k, keys).where(alpha > 0, n)
     return keys.argsort(stable=True).argsort().gather(1, labels)
-
-
-def _is_mostly_zeros(rows: DenseRows) -> bool:
-    """Say whether sparse products would be quicker, judging by about 64 rows of each member."""
-    n = rows.shape[1]
-    if n < 256 or rows.device.type != "cpu":
-        return False
-    sample = rows.values[:, :: n // 64]
-    return bool(sample.count_nonzero() < 0.05 * sample.numel())

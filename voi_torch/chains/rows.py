@@ -55,6 +55,10 @@ class Rows(ABC):
         """Spread one number per row, ``[B, n]``, so that it broadcasts against ``values``."""
 
     @abstractmethod
+    def pick(self, table: Tensor, choice: Tensor) -> Tensor:
+        """Give each entry ``table[column, choice[row]]``, for ``[B, c, k]`` and ``[B, n]``."""
+
+    @abstractmethod
     def sum_rows(self, entries: Tensor) -> Tensor:
         """Add up a tensor shaped like ``values`` along each row, giving ``[B, n]``."""
 
@@ -120,10 +124,16 @@ class DenseRows(Rows):
         return type(self)(self.values.mT)
 
     def matmul(self, x: Tensor) -> Tensor:
+        if x.shape[-1] < 16 <= self.shape[1]:
+            # BLAS is up to three times faster with the narrow factor on the left.
+            return torch.bmm(x.mT, self.values.mT).mT.contiguous()
         return torch.bmm(self.values, x)
 
     def by_row(self, x: Tensor) -> Tensor:
         return x.unsqueeze(-1)
+
+    def pick(self, table: Tensor, choice: Tensor) -> Tensor:
+        return table.gather(2, choice.unsqueeze(1).expand(-1, self.shape[2], -1)).mT
 
     def sum_rows(self, entries: Tensor) -> Tensor:
         return entries.sum(-1)
@@ -151,26 +161,15 @@ class DenseRows(Rows):
         values = self.values.flatten(0, 1)[row, column]
         return SparseRows(row_starts(row, batch * n), column + row // n * c, values, c, batch)
 
+    def compact(self, most_filled: float) -> Rows:
+        """Return a large matrix as sparse if, in about 64 of its rows, few entries are filled."""
+        if self.n_entries < 2**16 or self.device.type != "cpu":
+            return self
+        sample = self.values[:, :: max(1, self.shape[1] // 64)]
+        return self.to_sparse() if sample.count_nonzero() < most_filled * sample.numel() else self
+
     def to_scipy(self) -> scipy.sparse.csr_array:
         return self.to_sparse().to_scipy()
-
-
-class _Pattern:
-    """Where the entries of a sparse matrix lie. Matrices that differ only in values share one."""
-
-    def __init__(self, indptr: Tensor, indices: Tensor, width: int) -> None:
-        self.indptr, self.indices, self.width = indptr, indices, width
-
-    @cached_property
-    def row(self) -> Tensor:
-        return torch.repeat_interleave(self.indptr.diff(), output_size=len(self.indices))
-
-    @cached_property
-    def flipped(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The transpose's ``indptr`` and ``indices``, and the order in which it lists entries."""
-        columns, order = self.indices.sort(stable=True)
-        order = order.to(self.indices.dtype)
-        return row_starts(columns, self.width), self.row.index_select(0, order), order
 
 
 class SparseRows(Rows):
@@ -184,16 +183,24 @@ class SparseRows(Rows):
         self.indptr, self.indices = indptr.to(index_type), indices.to(index_type)
         self.values = values
         self.shape = (batch, (len(indptr) - 1) // batch, n_columns)
-        self._pattern = _Pattern(self.indptr, self.indices, batch * n_columns)
+        self._flipped: Self | None = None
 
-    @property
+    @cached_property
     def row_indices(self) -> Tensor:
         """The row of every stored entry."""
-        return self._pattern.row
+        return torch.repeat_interleave(self.indptr.diff(), output_size=len(self.indices))
 
     def with_values(self, values: Tensor) -> Self:
         rows = type(self)(self.indptr, self.indices, values, self.shape[2], self.shape[0])
-        rows._pattern = self._pattern
+        if "row_indices" in vars(self):
+            rows.row_indices = self.row_indices
+        return rows
+
+    def scale_rows(self, scale: Tensor) -> Self:
+        rows = super().scale_rows(scale)
+        if (flipped := self._flipped) is not None:
+            scales = scale.flatten().index_select(0, flipped.indices)
+            rows._flipped = flipped.with_values(flipped.values * scales)
         return rows
 
     def to_device(self, device: torch.device) -> Self:
@@ -202,14 +209,21 @@ class SparseRows(Rows):
         indptr, indices, values = (x.to(device) for x in (self.indptr, self.indices, self.values))
         return type(self)(indptr, indices, values, self.shape[2], self.shape[0])
 
-    @cached_property
-    def _transposed(self) -> Self:
-        indptr, indices, order = self._pattern.flipped
-        values = self.values.index_select(0, order)
-        return type(self)(indptr, indices, values, self.shape[1], self.shape[0])
-
     def transpose(self) -> Self:
-        return self._transposed
+        if self._flipped is None:
+            batch, n, c = self.shape
+            if self.device.type == "cpu" and not self.values.requires_grad:
+                # SciPy's counting sort is four times faster than sorting the indices.
+                matrix = self._scipy_view().tocsc()
+                indptr, indices, values = map(
+                    torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data)
+                )
+            else:
+                columns, order = self.indices.sort(stable=True)
+                indptr = row_starts(columns, batch * c)
+                indices, values = self.row_indices[order], self.values[order]
+            self._flipped = type(self)(indptr, indices, values, n, batch)
+        return self._flipped
 
     def matmul(self, x: Tensor) -> Tensor:
         # embedding_bag is several times faster than a CSR product, and repeatable on CUDA.
@@ -225,6 +239,10 @@ class SparseRows(Rows):
 
     def by_row(self, x: Tensor) -> Tensor:
         return x.flatten().index_select(0, self.row_indices)
+
+    def pick(self, table: Tensor, choice: Tensor) -> Tensor:
+        cells = self.by_row(choice).add_(self.indices, alpha=table.shape[2])
+        return table.flatten().index_select(0, cells)
 
     def sum_rows(self, entries: Tensor) -> Tensor:
         sums = torch.segment_reduce(entries, "sum", offsets=self.indptr, unsafe=True)
@@ -252,7 +270,7 @@ class SparseRows(Rows):
         return sums.view(batch, c, n_groups)
 
     def without_diagonal(self) -> Self:
-        return self.with_values(self.values * (self.row_indices != self.indices))
+        return self.with_values(self.values.masked_fill(self.row_indices == self.indices, 0))
 
     def _take(self, members: Tensor) -> Self:
         _, n, c = self.shape
@@ -265,11 +283,14 @@ class SparseRows(Rows):
         return type(self)(indptr, indices, self.values[entries], c, len(members))
 
     def to_scipy(self) -> scipy.sparse.csr_array:
-        batch, n, c = self.shape
-        arrays = tuple(x.cpu().numpy() for x in (self.values, self.indices, self.indptr))
-        matrix = scipy.sparse.csr_array(arrays, shape=(batch * n, batch * c), copy=True)
+        matrix = self._scipy_view().copy()
         matrix.eliminate_zeros()
         return matrix
+
+    def _scipy_view(self) -> scipy.sparse.csr_array:
+        batch, n, c = self.shape
+        arrays = tuple(x.cpu().numpy() for x in (self.values, self.indices, self.indptr))
+        return scipy.sparse.csr_array(arrays, shape=(batch * n, batch * c))
 
 
 def row_starts(sorted_rows: Tensor, n_rows: int) -> Tensor:

@@ -1,8 +1,8 @@
 """Groups from sparse counts, by the block likelihood.
 
 On sparse counts the least distortion is reached by partitions that memorise which transitions
-happened to be seen. Here a state is described only by its counts to and from each *group*. Those
-are two KL terms, and the paper's update, at β = 1 per count, is their posterior.
+happened to be seen. Here a state is described only by its counts to and from each *group*. That
+is a KL term, and the paper's update, at β = 1 per count, is its posterior.
 """
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from voi_torch.chains.rows import Rows, membership
 from voi_torch.solver.problem import Groups, Problem, group_totals
-from voi_torch.solver.regroup import best_partners, merge_down, propose_splits
+from voi_torch.solver.regroup import merge_bounds, merge_down, propose_splits
 from voi_torch.solver.schedule import noise
 from voi_torch.solver.spectral import cluster_directions
 from voi_torch.solver.terms import KLTerm, floored, plogp
@@ -23,47 +23,58 @@ _SAMPLE = 64
 def block_problem(counts: Rows, psi: Tensor) -> Problem:
     """Describe each state by its counts to and from the groups of ``psi``, ``[B, n, m]``."""
     weights = psi.new_full(psi.shape[:2], 1 / psi.shape[1])
-    return Problem(weights, [KLTerm(counts.matmul(psi)), KLTerm(counts.rmatmul(psi))])
+    return Problem(weights, [KLTerm(torch.cat([counts.matmul(psi), counts.rmatmul(psi)], -1))])
 
 
 def posterior(features: Problem, groups: Groups) -> Tensor:
     """Return each state's probability of each group. Half a count keeps every cell possible."""
     smoothed = Groups(groups.alpha, tuple(x + 0.5 / features.n_states for x in groups.sums))
-    return assign_states(features.costs(smoothed), groups.alpha, 1.0)
+    return _flushed(assign_states(features.costs(smoothed), groups.alpha, 1.0))
 
 
 def spectral_blocks(counts: Rows, vectors: Tensor, m: int, seed: int) -> Tensor:
     """Return a soft start from the left singular vectors and the right ones that they imply."""
-    left = torch.nn.functional.pad(vectors, (0, 1), value=1.0)
-    right = counts.rmatmul(left)
-    right = right / floored(right[..., -1:])
-    points = torch.cat([left, right / floored(right.square().mean(1, keepdim=True).sqrt())], -1)
-    n = points.shape[1]
-    sample = points
+    n = vectors.shape[1]
+    arrivals = counts.rmatmul(torch.ones_like(vectors[..., :1]))
+    right = counts.rmatmul(vectors).div_(floored(arrivals))
+    chosen = torch.arange(n, device=vectors.device)
     if n > 2 * _SAMPLE * m:
-        sample = points.index_select(1, (noise(points, (_SAMPLE * m,), seed, 5) * n).long() % n)
+        chosen = (noise(vectors, (_SAMPLE * m,), seed, stream=5) * n).long() % n
+    sample = torch.cat([vectors.index_select(1, chosen), right.index_select(1, chosen)], -1)
+    scale = floored(sample.square().mean(1, keepdim=True)).rsqrt_()
+    sample *= scale
+    # What the two sides share comes first, and picks the seeds.
+    axes = torch.linalg.eigh(torch.bmm(sample.mT, sample)).eigenvectors.flip(-1)
     ones = torch.ones_like(sample[..., 0])
-    labels = cluster_directions(sample, ones / sample.shape[1], m, n_steps=3)
+    labels = cluster_directions(torch.bmm(sample, axes), ones / len(chosen), m, n_steps=2)
     centres = torch.bmm(sample.mT, membership(labels, ones, m))
-    centres /= floored(centres.norm(dim=1, keepdim=True))
-    return torch.bmm(points, 2 * centres).softmax(-1)
+    centres *= scale.mT / floored(centres.norm(dim=1, keepdim=True))
+    on_left, on_right = (2 * centres).chunk(2, 1)
+    return _flushed(torch.bmm(vectors, on_left).baddbmm_(right, on_right).softmax(-1))
 
 
-def fit_blocks(counts: Rows, psi: Tensor, seed: int, max_rounds: int = 16) -> Tensor:
+def fit_blocks(counts: Rows, psi: Tensor, seed: int, max_rounds: int = 24) -> Tensor:
     """Alternate posterior updates with splitting and merging, from ``psi``, until both rest."""
     m = psi.shape[-1]
     active = torch.ones_like(psi[:, :1, :1], dtype=torch.bool)
     for round_ in range(max_rounds):
         features = block_problem(counts, psi)
-        update = posterior(features, features.gather_soft(psi))
+        groups = features.gather_soft(psi)
+        update = posterior(features, groups)
         moved = (update - psi).abs_().sum((1, 2), keepdim=True) / (2 * psi.shape[1])
-        resting = moved < 0.02
-        if round_ % 2 or resting.any():
-            update, changed = _regroup(
-                features, update, m, seed + round_, resting | bool(round_ % 2)
-            )
+        resting = moved < 0.03
+        # If two blocks share a group, another block has two, and those are unusually alike.
+        nearest = merge_bounds(features, groups).amin(2)
+        alike = (nearest.amin(1) < 0.4 * nearest.median(1).values) | (groups.alpha == 0).any(1)
+        due = (
+            (resting & alike[:, None, None])
+            | (~resting & bool(round_ % 2))
+            | (resting & (round_ > 1))
+        )
+        if (due := due & active).any():
+            update, changed = _regroup(features, update, m, seed + round_, due)
             resting &= ~changed
-        psi = update if round_ == 0 or len(psi) == 1 else torch.where(active, update, psi)
+        psi = update if len(psi) == 1 else torch.where(active, update, psi)
         active &= ~resting
         if not active.any():
             break
@@ -77,12 +88,18 @@ def _regroup(
     sample, labels = sample_groups(features, psi.max(-1).indices, m, seed)
     groups = sample.gather(labels, m)
     splits = propose_splits(sample, labels, m, seed, n_steps=3, n_updates=0)
-    cheapest = best_partners(sample, groups, n_tried=1)[0].amin(1) * (groups.alpha > 0).all(1)
-    changed = due & (splits.gain.amax(1) > cheapest.nan_to_num(0))[:, None, None]
+    cheapest = merge_bounds(sample, groups).amin((1, 2)).where(groups.alpha.all(1), 0)
+    changed = due & (splits.gain.amax(1) > 1.2 * cheapest)[:, None, None]
     if not changed.any():
         return psi, changed
-    labels = merge_down(sample, labels + m * splits.side, 2 * m, m)
+    going = (splits.gain > 1.2 * cheapest.unsqueeze(1)).gather(1, labels)
+    labels = merge_down(sample, labels + m * (splits.side & going), 2 * m, m)
     return torch.where(changed, posterior(features, sample.gather(labels, m)), psi), changed
+
+
+def _flushed(psi: Tensor) -> Tensor:
+    """Round negligible probabilities to zero: as subnormal numbers they would slow every product."""
+    return torch.nn.functional.threshold_(psi, 1e-12, 0)
 
 
 def sample_groups(features: Problem, labels: Tensor, m: int, seed: int) -> tuple[Problem, Tensor]:

@@ -6,15 +6,11 @@ import torch
 from torch import Tensor
 
 from voi_torch.solver.hierarchy import labels_at, level_betas, merge_tree, split_groups
+from voi_torch.solver.moves import Mover, is_stable
 from voi_torch.solver.problem import Problem, group_totals
-from voi_torch.solver.search import (
-    ENUMERATE_UP_TO,
-    partition,
-    partition_from,
-    prepare,
-    quick_partition,
-)
-from voi_torch.solver.spectral import Spectrum, leading_spectrum
+from voi_torch.solver.regroup import merge_bounds, propose_splits
+from voi_torch.solver.search import ENUMERATE_UP_TO, partition, prepare, regroup
+from voi_torch.solver.spectral import Spectrum, converge_spectrum, leading_spectrum, spectral_labels
 from voi_torch.solver.terms import floored, plogp
 
 Rule = Literal["knee", "finite_sample"]
@@ -81,20 +77,22 @@ def choose_partition(
     if n == 1:
         return choice
     problem, spectrum = prepare(problem, 16, seed)
-    n_levels = _LEVELS
+    n_levels, most = _LEVELS, min(n, max(max_groups + 4, _LEVELS))
     # Look ever further down the spectrum for a gap, while it is still high where it ends.
-    while n > 2 * ENUMERATE_UP_TO:
-        size, values = spectrum.values.shape[1], spectrum.values
+    for attempt in range(8 if n > 2 * ENUMERATE_UP_TO else 0):
+        values = spectrum.values
         gap = _last_gap(values)
         if rule == "knee":
-            choice = _take_gaps(problem, spectrum, gap.where(gap <= max_groups, 0), choice)
+            choice = _take_gaps(problem, spectrum, gap.where(gap <= max_groups, 0), choice, seed)
         if choice.clear.all():
             return choice
         n_levels = max(n_levels, int(gap.max()) * 5 // 4)
-        high = (values[:, -1] > 0.1 * values[:, 0]) & ~choice.clear
-        if size >= min(n, max(max_groups + 4, _LEVELS)) or not high.any():
+        if attempt == 0 and (values[:, 0] < 0.25).all():
+            spectrum = converge_spectrum(problem, spectrum, max_rounds=2)
+        elif values.shape[1] < most and (values[:, -1] > 0.1 * values[:, 0]).any():
+            spectrum = leading_spectrum(problem, min(most, 3 * values.shape[1]), seed)
+        else:
             break
-        spectrum = leading_spectrum(problem, min(n, 3 * size, max(max_groups + 4, _LEVELS)), seed)
 
     members = (~choice.clear).nonzero().squeeze(1)
     problem, spectrum = problem.select(members), spectrum.select(members)
@@ -116,22 +114,34 @@ def choose_partition(
 
 
 def _last_gap(values: Tensor) -> Tensor:
-    """Return the group count at the last place where the spectrum halves, or 0, ``[B]``."""
-    drops = (values[:, :-1] > 2 * values[:, 1:]) & (values[:, :-1] > 1e-3 * values[:, :1])
-    return (drops * torch.arange(2, values.shape[1] + 1, device=values.device)).amax(1)
+    """Return the group count where the spectrum last halves, or else drops most; 0 if nowhere."""
+    drops = values[:, :-1] / floored(values[:, 1:]) * (values[:, :-1] > 1e-3 * values[:, :1])
+    wide = drops >= drops.amax(1, keepdim=True).clamp(1.25, 2)
+    return (wide * torch.arange(2, values.shape[1] + 1, device=values.device)).amax(1)
 
 
-def _take_gaps(problem: Problem, spectrum: Spectrum, gap: Tensor, choice: Choice) -> Choice:
-    """Accept the groups at a wide spectral gap if what lies below it looks like noise."""
-    n = problem.n_states
-    gap = gap.where(~choice.clear & (12 * gap <= n), 0)
+def _take_gaps(
+    problem: Problem, spectrum: Spectrum, gap: Tensor, choice: Choice, seed: int
+) -> Choice:
+    """Accept the groups at a spectral gap if they make a clear knee and hold only noise."""
+    gap = gap.where(~choice.clear & (8 * gap <= problem.n_states), 0)
     for m in filter(None, gap.unique().tolist()):
         members = (gap == m).nonzero().squeeze(1)
-        part, values = problem.select(members), spectrum.values[members]
-        labels, clear = quick_partition(part, spectrum.select(members), m)
-        # Independent entries in groups of n / m states reach about 10 D m / n.
-        edge = 12 * m / n * part.distortion(part.gather(labels, m)) + 1e-5 * values[:, 0]
-        clear &= (values[:, m - 2] > 3 * values[:, m - 1]) & (values[:, m - 1] < edge)
+        part = problem.select(members)
+        labels = spectral_labels(part, spectrum.select(members), m, n_steps=1)
+        groups = part.gather(labels, m)
+        splits = propose_splits(part, labels, m, seed, n_steps=4, n_updates=0)
+        sharp = merge_bounds(part, groups).amin((1, 2)) > 1.5 * _CLEAR * splits.gain.amax(1)
+        values = spectrum.values[members]
+        sharp |= values[:, m - 2] > 10 * values[:, m - 1]
+        # Independent entries in a group of r states, with distortion D, reach about 10 D / r.
+        spread = group_totals(part.weights * part.offset(), labels, m) - part.kept(groups)
+        inverse_size = group_totals(part.weights.square(), labels, m) / groups.alpha.square()
+        edge = 12 * spread / groups.alpha * inverse_size + 1e-3 * values[:, :1]
+        clear = sharp & (splits.strength < edge).all(1)
+        clear &= groups.alpha.all(1)
+        if clear.any() and len(loose := (clear & ~is_stable(part, groups, labels)).nonzero()[:, 0]):
+            labels[loose] = partition(part.select(loose), m, seed, labels[loose], effort=0)
         choice = choice.replace(members, Choice(labels, clear))
     return choice
 
@@ -147,7 +157,9 @@ def _draw_curve(
     else:
         if spectrum.values.shape[1] < n_levels:
             spectrum = leading_spectrum(problem, n_levels, seed)
-        leaves = partition_from(problem, spectrum, n_levels, seed, effort=0)
+        leaves = spectral_labels(problem, spectrum, n_levels, n_steps=4)
+        mover = Mover(problem, n_levels, seed)
+        leaves = regroup(mover, mover.descend(leaves, max_sweeps=4), max_rounds=2)[0]
     slots, gains = merge_tree(problem, problem.gather(leaves, n_levels))
     # The finest levels of a search that ran out of groups say little.
     return leaves, slots, gains if n_levels == n else gains[:, :-3]

@@ -102,7 +102,7 @@ def _fit_links(
         edge = 4 * (totals > 0).sum(1) / n_samples
         spectrum = _count_spectrum(links, totals, edge, m, seed)
         excess = (spectrum.values[:, : m - 1] - 1.05 * edge.unsqueeze(1)).clamp_(min=0).sum(1)
-        psi = spectral_blocks(links, spectrum.vectors[..., : m - 1], m, seed)
+        psi = spectral_blocks(links, spectrum.vectors, m, seed)
     else:
         psi = membership(start, torch.ones_like(totals), n_groups or int(start.max()) + 1)
 
@@ -122,20 +122,22 @@ def _fit_links(
 
 def _count_spectrum(links: Rows, totals: Tensor, edge: Tensor, m: int, seed: int) -> Spectrum:
     """Iterate briefly where the structure stands far above the noise, and longer where not."""
-    problem = Problem(
-        totals / floored(totals.sum(1, keepdim=True)),
-        [KLTerm(links.scale_rows(1 / floored(totals)))],
-    )
-    spectrum = leading_spectrum(problem, min(m + 3, links.shape[1]), seed)
-    weak = (spectrum.values[:, m // 2] < 1.2 * edge).nonzero().squeeze(1)
-    if len(weak):
-        degree = 4 if links.shape[1] < 30_000 else 8
-        better = filter_spectrum(
-            problem.select(weak), spectrum.select(weak), 0.9 * edge[weak], degree
-        )
+    n = links.shape[1]
+    links.transpose()  # Made once, here, so that the scaled rows inherit it.
+    rows = links.scale_rows(1 / floored(totals))
+    problem = Problem(totals / floored(totals.sum(1, keepdim=True)), [KLTerm(rows)])
+    # A random start holds a share m / n of the structure, so large chains need a step more.
+    spectrum = leading_spectrum(problem, min(-(-m // 8) * 8, n), seed, 3 + (n > 1000 * m))
+    weak = spectrum.values[:, m // 4] < 1.1 * edge
+    for _ in range(4):
+        if not len(members := weak.nonzero().squeeze(1)):
+            break
+        before, cut = spectrum.select(members), 0.9 * edge[members]
+        better = filter_spectrum(problem.select(members), before, cut, max_degree=4)
         spectrum = Spectrum(
-            *(x.index_copy(0, weak, y) for x, y in zip(spectrum, better, strict=True))
+            *(x.index_copy(0, members, y) for x, y in zip(spectrum, better, strict=True))
         )
+        weak[members] = better.values[:, 0] < 1.25 * cut
     return spectrum
 
 

@@ -18,9 +18,9 @@ _HOT, _COLD = 0.3, 0.06
 class Mover:
     """Improves partitions of one problem into ``n_groups`` by moving states."""
 
-    def __init__(self, problem: Problem, n_groups: int, seed: int) -> None:
+    def __init__(self, problem: Problem, n_groups: int, seed: int, rough: bool = False) -> None:
         self.problem, self.n_groups, self.seed = problem, n_groups, seed
-        self._parts = [term.move_costs(problem.weights) for term in problem.terms]
+        self._parts = [term.move_costs(problem.weights, rough) for term in problem.terms]
 
     def costs(self, groups: Groups, labels: Tensor) -> Tensor:
         """Return the cost per unit weight of each state in each group, ``[B, n, m]``."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from voi_torch.chains.rows import membership
 from voi_torch.solver.problem import Groups, Problem, group_totals, total
 from voi_torch.solver.schedule import noise
-from voi_torch.solver.terms import floored, own
+from voi_torch.solver.terms import Merges, floored, own
 
 
 class Splits(NamedTuple):
@@ -46,11 +46,7 @@ def propose_splits(
 
 def merge_bounds(problem: Problem, groups: Groups) -> Tensor:
     """Estimate from below what merging each pair costs, ``[B, m, m]``; infinite if impossible."""
-    bounds = total(term.merge_bounds(sums, groups.alpha) for term, sums in problem.each(groups))
-    free = groups.alpha == 0
-    bounds.masked_fill_(free.unsqueeze(1) | free.unsqueeze(2), torch.inf)
-    bounds.diagonal(dim1=1, dim2=2).fill_(torch.inf)
-    return bounds
+    return _merges(problem, groups).bounds
 
 
 def best_partners(problem: Problem, groups: Groups, n_tried: int = 3) -> tuple[Tensor, Tensor]:
@@ -58,20 +54,19 @@ def best_partners(problem: Problem, groups: Groups, n_tried: int = 3) -> tuple[T
 
     A cost within rounding of nothing is returned as 0.
     """
-    m = groups.alpha.shape[1]
-    bounds, partners = merge_bounds(problem, groups).topk(min(n_tried, m), largest=False)
-    kept = problem.kept(groups)
-    blur = 4 * torch.finfo(kept.dtype).eps
-
-    def cost(partner: Tensor) -> Tensor:
-        pairs = groups.map(lambda x: x.gather(2, partner.unsqueeze(1).expand_as(x)).add_(x))
-        together = problem.kept(pairs)
-        loss = kept + kept.gather(1, partner) - together
-        return loss.where(loss > blur * together.abs(), 0)
-
-    costs = torch.stack([cost(partner) for partner in partners.unbind(-1)], -1)
+    merges = _merges(problem, groups)
+    bounds, partners = merges.bounds.topk(min(n_tried, groups.alpha.shape[1]), largest=False)
+    costs = torch.stack([merges.exact(partner) for partner in partners.unbind(-1)], -1)
     costs, choice = costs.masked_fill_(bounds.isinf(), torch.inf).min(-1)
     return costs, own(partners, choice)
+
+
+def _merges(problem: Problem, groups: Groups) -> Merges:
+    parts = [term.merges(sums, groups.alpha) for term, sums in problem.each(groups)]
+    bounds, free = total(part.bounds for part in parts), groups.alpha == 0
+    bounds.masked_fill_(free.unsqueeze(1) | free.unsqueeze(2), torch.inf)
+    bounds.diagonal(dim1=1, dim2=2).fill_(torch.inf)
+    return Merges(bounds, lambda partner: total(part.exact(partner) for part in parts))
 
 
 def choose_merges(costs: Tensor, partner: Tensor, quota: Tensor | int) -> Tensor:

@@ -18,9 +18,9 @@ from voi_torch.solver.problem import Groups, Problem
 from voi_torch.solver.regroup import best_partners, merge_bounds, merge_down, propose_splits
 from voi_torch.solver.spectral import (
     Spectrum,
-    cluster_directions,
     converge_spectrum,
     leading_spectrum,
+    spectral_labels,
 )
 from voi_torch.solver.terms import own
 from voi_torch.solver.updates import harden, nearest_groups
@@ -50,8 +50,7 @@ def partition(
         return exact_partition(problem, m)
     if start is not None:
         return improve(_narrowed(problem), start, n_groups, seed, effort)
-    problem, spectrum = prepare(problem, m + 3, seed)
-    return partition_from(problem, spectrum, m, seed, effort)
+    return _search(problem, m, seed, effort)
 
 
 def exact_partition(problem: Problem, n_groups: int) -> Tensor:
@@ -75,16 +74,18 @@ def prepare(problem: Problem, size: int, seed: int) -> tuple[Problem, Spectrum]:
     return narrow, spectrum
 
 
-def partition_from(
-    problem: Problem, spectrum: Spectrum, m: int, seed: int, effort: float
-) -> Tensor:
-    """Search for ``m`` groups, given the result of ``prepare``."""
-    labels, clear = quick_partition(problem, spectrum, m)
+def _search(problem: Problem, m: int, seed: int, effort: float) -> Tensor:
+    problem, spectrum = prepare(problem, m + 3, seed)
+    labels = spectral_labels(problem, spectrum, m, n_steps=1)
+    groups = problem.gather(labels, m)
+    # A split of a group gains at most about its mass times half the first unused eigenvalue.
+    split_gain = groups.alpha.amax(1) * spectrum.values[:, m - 1] / 2
+    clear = _stands_clear(problem, groups, labels, split_gain)
 
     def search(members: Tensor) -> Tensor:
         part = problem.select(members)
         better = converge_spectrum(part, spectrum.select(members))
-        start = cluster_directions(better.vectors[..., : m - 1], part.weights, m, n_steps=4)
+        start = spectral_labels(part, better, m, n_steps=4)
         return improve(part, start, m, seed, effort)
 
     return redo(labels, ~clear, search)
@@ -106,44 +107,32 @@ def improve(problem: Problem, labels: Tensor, m: int, seed: int, effort: float) 
     return redo(labels, ~clear, search)
 
 
-def quick_partition(problem: Problem, spectrum: Spectrum, m: int) -> tuple[Tensor, Tensor]:
-    """Return the spectral start, and whether it leaves nothing to search for, ``[B]``."""
-    labels = cluster_directions(spectrum.vectors[..., : m - 1], problem.weights, m, n_steps=1)
-    labels = harden(problem, labels, m, max_steps=1)
-    groups = problem.gather(labels, m)
-    # A split of a group gains at most about its mass times half the first unused eigenvalue.
-    split_gain = groups.alpha.amax(1) * spectrum.values[:, m - 1] / 2
-    return labels, _stands_clear(problem, groups, labels, split_gain)
-
-
 def refine(problem: Problem, labels: Tensor, m: int, seed: int, effort: float) -> Tensor:
     """Improve labels by exact moves, splitting and merging, and annealing."""
     mover = Mover(problem, m, seed)
-    labels = mover.descend(labels, max_sweeps=6)
-    labels, settled = _regroup(mover, labels, max_rounds=1 if effort else 6)
-    if not effort:
-        return labels
-
+    labels = mover.descend(labels, max_sweeps=4)
+    labels, settled = regroup(mover, labels, max_rounds=1 if effort else 6)
     # The work of one sweep, in entries touched.
     work = problem.n_entries + problem.n_states * m
     n_runs = max(1, min(8, int(effort * 8000 / work)))
-    n_sweeps = int(effort * min(40, 1e8 / work))
+    n_sweeps = int(effort * min(40, 1e8 / work, problem.n_states))
 
     def anneal(members: Tensor) -> Tensor:
-        part = problem.select(members)
-        runs = mover if (len(members), n_runs) == (problem.batch, 1) else None
-        runs = runs or Mover(part.repeat(n_runs), m, seed)
-        found = labels[members].repeat_interleave(n_runs, 0)
-        if n_sweeps >= 8:
-            found = runs.descend(runs.anneal(found, n_sweeps, n_runs), max_sweeps=8)
-        found = _regroup(runs, found, max_rounds=6)[0]
-        scores = runs.problem.score(runs.problem.gather(found, m)).view(-1, n_runs)
-        score, run = scores.max(1)
-        found = found[run + n_runs * torch.arange(len(run), device=run.device)]
-        better = score > part.score(part.gather(labels[members], m))
+        part, found = problem.select(members), labels[members]
+        if n_sweeps >= 4:
+            runs = Mover(part.repeat(n_runs), m, seed, rough=True)
+            found = runs.anneal(found.repeat_interleave(n_runs, 0), n_sweeps, n_runs)
+            found = runs.descend(found, max_sweeps=4)
+            if n_runs > 1:
+                found = regroup(runs, found, max_rounds=1)[0]
+            run = runs.problem.score(runs.problem.gather(found, m)).view(-1, n_runs).argmax(1)
+            found = found[run + n_runs * torch.arange(len(run), device=run.device)]
+        exact = mover if part is problem else Mover(part, m, seed)
+        found = regroup(exact, exact.descend(found, max_sweeps=8), max_rounds=6)[0]
+        better = part.score(part.gather(found, m)) > part.score(part.gather(labels[members], m))
         return torch.where(better.unsqueeze(1), found, labels[members])
 
-    return redo(labels, ~settled, anneal)
+    return redo(labels, ~settled, anneal) if effort else labels
 
 
 def redo(labels: Tensor, mask: Tensor, solve: Callable[[Tensor], Tensor]) -> Tensor:
@@ -152,30 +141,32 @@ def redo(labels: Tensor, mask: Tensor, solve: Callable[[Tensor], Tensor]) -> Ten
     return labels.index_copy(0, members, solve(members)) if len(members) else labels
 
 
-def _regroup(mover: Mover, labels: Tensor, max_rounds: int) -> tuple[Tensor, Tensor]:
+def regroup(mover: Mover, labels: Tensor, max_rounds: int) -> tuple[Tensor, Tensor]:
     """Split every group and merge back down, for as long as that pays.
 
     Returns the labels, and whether they have settled with no split near the cost of a merge.
     """
     problem, m = mover.problem, mover.n_groups
     groups = problem.gather(labels, m)
-    score, floor = problem.score(groups), problem.score(problem.whole())
-    active = torch.ones_like(score, dtype=torch.bool)
-    for round_ in range(max_rounds):
-        splits = propose_splits(problem, labels, m, mover.seed + round_)
-        trial = merge_down(problem, labels + m * splits.side, 2 * m, m)
-        trial = mover.descend(trial, max_sweeps=6)
-        rise = problem.score(problem.gather(trial, m)) - score
-        # A tie goes to the trial, whose groups are distinct.
-        taken = active & (rise >= -4 * torch.finfo(groups.alpha.dtype).eps * score.abs())
-        labels, score = torch.where(taken.unsqueeze(1), trial, labels), score + rise * taken
-        active &= rise > 1e-3 * (score - floor)
-        if not active.any():
-            break
-    groups = problem.gather(labels, m)
+    score = problem.score(groups)
+    splits = propose_splits(problem, labels, m, mover.seed + max_rounds, n_steps=4, n_updates=1)
+    trial = merge_down(problem, labels + m * splits.side, 2 * m, m)
+    trial = mover.descend(trial, max_sweeps=6)
+    rise = problem.score(problem.gather(trial, m)) - score
+    # A tie goes to the trial, whose groups are distinct.
+    taken = rise >= -4 * torch.finfo(groups.alpha.dtype).eps * score.abs()
+    labels = torch.where(taken.unsqueeze(1), trial, labels)
+    rising = rise > 1e-3 * (score - problem.score(problem.whole()))
+
+    def again(members: Tensor) -> Tensor:
+        part = problem.select(members)
+        part_mover = mover if part is problem else Mover(part, m, mover.seed)
+        return regroup(part_mover, labels[members], max_rounds - 1)[0]
+
+    if max_rounds > 1:
+        return redo(labels, rising, again), ~rising
     cheapest = best_partners(problem, groups)[0].amin(1)
-    settled = (cheapest > 3 * splits.gain.amax(1)) & ~active
-    return labels, settled
+    return labels, (cheapest > 3 * splits.gain.amax(1)) & ~rising
 
 
 def _stands_clear(problem: Problem, groups: Groups, labels: Tensor, split_gain: Tensor) -> Tensor:

@@ -75,6 +75,12 @@ def converge_spectrum(problem: Problem, spectrum: Spectrum, max_rounds: int = 12
     return spectrum
 
 
+def spectral_labels(problem: Problem, spectrum: Spectrum, n_groups: int, n_steps: int) -> Tensor:
+    """Group the states by the first ``n_groups - 1`` eigenvectors."""
+    points = spectrum.vectors[..., : n_groups - 1]
+    return cluster_directions(points, problem.weights, n_groups, n_steps)
+
+
 def cluster_directions(points: Tensor, weights: Tensor, n_groups: int, n_steps: int) -> Tensor:
     """Group ``points``, ``[B, n, d]`` with ``d >= n_groups - 1``, by their direction."""
     points = torch.nn.functional.pad(points, (1, 0), value=1.0)
@@ -92,15 +98,17 @@ def cluster_directions(points: Tensor, weights: Tensor, n_groups: int, n_steps: 
 def _rayleigh_ritz(
     respond: Callable[[Tensor], Tensor], weights: Tensor, vectors: Tensor
 ) -> Spectrum:
-    vectors = vectors / floored(vectors.abs().amax((1, 2), keepdim=True))
+    vectors = vectors / floored(vectors.amax((1, 2), keepdim=True))
     shift = vectors * weights
     gram = torch.bmm(vectors.mT, shift).double()
     # The ridge lets a chain of low rank through: its missing directions get the value 0.
     diagonal = gram.diagonal(dim1=1, dim2=2)
     diagonal += floored(diagonal.sum(-1, keepdim=True)) * (4 * torch.finfo(vectors.dtype).eps)
-    factor = torch.linalg.cholesky_ex(gram).L.to(vectors.dtype)
-    shift = torch.linalg.solve_triangular(factor.mT, shift, upper=True, left=False)
-    image = respond(shift.nan_to_num_(0, 0, 0))
+    factor = torch.linalg.cholesky_ex(gram).L
+    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
+    whitener = torch.linalg.solve_triangular(factor.mT, identity, upper=True)
+    shift = torch.bmm(shift, whitener.to(vectors.dtype).nan_to_num_(0, 0, 0))
+    image = respond(shift)
     values, rotation = torch.linalg.eigh(torch.bmm(image.mT, shift))
     values = values.flip(-1).clamp_(min=0)
     scale = floored(values.maximum(1e-4 * values[:, :1])).unsqueeze(1)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -18,6 +18,15 @@ from voi_torch.chains.rows import DenseRows, Rows, SparseRows
 
 #: Maps ``(sums, alpha, labels)`` to exact costs, ``[B, n, m]``; see ``Term.move_costs``.
 MoveCosts = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Merges(NamedTuple):
+    """The distortion that merging two groups adds."""
+
+    bounds: Tensor
+    """An estimate from below for every pair, ``[B, m, m]``."""
+    exact: Callable[[Tensor], Tensor]
+    """The cost of merging each group with a given partner, ``[B, m]``; 0 within rounding."""
 
 
 def floored(x: Tensor) -> Tensor:
@@ -68,15 +77,15 @@ class Term(ABC):
         """Return the map from a small shift of mass into groups to the fall in ``costs``."""
 
     @abstractmethod
-    def merge_bounds(self, sums: Tensor, alpha: Tensor) -> Tensor:
-        """Estimate, from below, the distortion that merging each pair adds, ``[B, m, m]``."""
+    def merges(self, sums: Tensor, alpha: Tensor) -> Merges:
+        """Return what merging groups adds to the distortion."""
 
     @abstractmethod
-    def move_costs(self, weights: Tensor) -> MoveCosts:
+    def move_costs(self, weights: Tensor, rough: bool = False) -> MoveCosts:
         """Prepare the cost, per unit weight, of adding a state to each group that lacks it.
 
         The state is first taken out of its own group, so the difference between two columns is
-        the change in distortion that the move causes.
+        the change in distortion that the move causes. With ``rough``, a quicker estimate will do.
         """
 
     def move_bounds(self, weights: Tensor, sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
@@ -116,37 +125,48 @@ class KLTerm(Term):
 
         return respond
 
-    def merge_bounds(self, sums: Tensor, alpha: Tensor) -> Tensor:
-        # Hellinger distance: equal to second order, and at most the true cost.
-        roots = self.centres(sums, alpha).sqrt_()
-        overlap = torch.bmm(roots.mT, roots)
-        return (1 - overlap).clamp_(min=0).mul_(_pair_mass(sums.sum(1))).mul_(2)
+    def merges(self, sums: Tensor, alpha: Tensor) -> Merges:
+        groups = DenseRows(sums).compact(most_filled=0.2).transpose()
+        entries, mass = floored(groups.values), floored(sums.sum(1))
+        # Hellinger distance: equal to the cost to second order, and never above it.
+        roots = groups.with_values(entries.sqrt())
+        overlap = roots.matmul(roots.values.mT if roots.values.ndim == 3 else floored(sums).sqrt_())
+        overlap *= mass.rsqrt().unsqueeze(1) * mass.rsqrt().unsqueeze(2)
+        bounds = (1 - overlap).clamp_(min=0).mul_(_pair_mass(mass)).mul_(2)
 
-    def move_costs(self, weights: Tensor) -> MoveCosts:
-        if self.is_smooth:
+        def exact(partner: Tensor) -> Tensor:
+            # Only the columns that both groups reach make the merge cheaper than naming it.
+            naming = _mixing(mass, mass.gather(1, partner))
+            cost = naming - groups.sum_rows(_mixing(entries, floored(groups.pick(sums, partner))))
+            return cost.where(cost > 8 * torch.finfo(cost.dtype).eps * naming, 0)
+
+        return Merges(bounds, exact)
+
+    def move_costs(self, weights: Tensor, rough: bool = False) -> MoveCosts:
+        if self._may_pool(rough):
             return self._pooled_move_costs(weights)
         rows = self.rows.to_sparse()
         entries = floored(rows.values * rows.by_row(weights))
         cell_rows, cell_columns, cell_entries = _distinct_entries(rows, entries)
-        row_of_entry = rows.row_indices
         mass = floored(weights * self.totals).unsqueeze(-1)
 
         def costs(sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
             m = sums.shape[-1]
-            present = floored(sums).view(-1, m).index_select(0, cell_columns)
+            present = floored(sums.view(-1, m).index_select(0, cell_columns))
             gains = cell_rows.matmul(_growth(present, cell_entries).unsqueeze(0))
-            cells = labels.flatten().index_select(0, row_of_entry).add_(rows.indices, alpha=m)
-            rest = floored(sums.flatten().index_select(0, cells).sub_(entries))
+            rest = floored(rows.pick(sums, labels).sub_(entries))
             stay = rows.sum_rows(_growth(rest, entries).mul_(rows.values))
             gains = gains.view(*labels.shape, m).scatter_(-1, labels[..., None], stay[..., None])
             return self._mass_costs(mass, sums, labels).sub_(gains)
 
         return costs
 
-    @property
-    def is_smooth(self) -> bool:
-        """Whether the rows are so many and so full that no single entry sways a centre."""
-        return self.rows.n_entries >= max(2**17, 128 * self.rows.shape[1])
+    def _may_pool(self, rough: bool) -> bool:
+        """Say whether the rows are so many and so full that no single entry sways a centre."""
+        batch, n, c = self.rows.shape
+        if self.rows.n_entries >= max(2**17, 128 * n):
+            return True
+        return rough and bool(self.rows.values.count_nonzero() > 0.9 * batch * n * c)
 
     def _pooled_move_costs(self, weights: Tensor) -> MoveCosts:
         """Let one typical entry stand for each column, which needs no logarithm per entry."""
@@ -212,11 +232,18 @@ class SquaredTerm(Term):
 
         return respond
 
-    def merge_bounds(self, sums: Tensor, alpha: Tensor) -> Tensor:
-        centres = self.centres(sums, alpha).mT
-        return torch.cdist(centres, centres).square_().mul_(_pair_mass(alpha))
+    def merges(self, sums: Tensor, alpha: Tensor) -> Merges:
+        centres, mass = self.centres(sums, alpha), _pair_mass(alpha)
 
-    def move_costs(self, weights: Tensor) -> MoveCosts:
+        def exact(partner: Tensor) -> Tensor:
+            others = centres.gather(2, partner.unsqueeze(1).expand_as(centres))
+            distance = (others - centres).square_().sum(1)
+            blur = (16 * torch.finfo(distance.dtype).eps) ** 2 * centres.square().sum(1)
+            return distance.where(distance > blur, 0) * own(mass, partner)
+
+        return Merges(torch.cdist(centres.mT, centres.mT).square_().mul_(mass), exact)
+
+    def move_costs(self, weights: Tensor, rough: bool = False) -> MoveCosts:
         mass = weights.unsqueeze(-1)
 
         def costs(sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
@@ -233,6 +260,13 @@ class SquaredTerm(Term):
 def _pair_mass(mass: Tensor) -> Tensor:
     a, b = mass.unsqueeze(-1), mass.unsqueeze(-2)
     return a * b / floored(a + b)
+
+
+def _mixing(x: Tensor, y: Tensor) -> Tensor:
+    """Return ``f(x + y) - f(x) - f(y)`` for ``f(x) = x log x``, free of cancellation."""
+    small, large = x.minimum(y), x.maximum(y)
+    ratio = floored(small / large)
+    return ratio.log1p().mul_(small + large).sub_(ratio.log_().mul_(small))
 
 
 def _growth(present: Tensor, added: Tensor) -> Tensor:
