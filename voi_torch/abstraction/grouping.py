@@ -6,19 +6,15 @@ import numpy as np
 import torch
 
 from voi_torch.abstraction.settings import Settings
-from voi_torch.mdp.compression import (
-    FEATURE_TOLERANCE,
-    Compressor,
-    Level,
-    complete,
-    measure,
-    squared_term,
-)
+from voi_torch.mdp.compression import FEATURE_TOLERANCE, Compressor
 from voi_torch.mdp.dynamics import dynamics_problem
+from voi_torch.mdp.levels import Level, group_costs, measure, squared_term
 from voi_torch.mdp.model import Model
+from voi_torch.mdp.rehearsal import Rehearsal
 from voi_torch.solver import Problem, partition
 
 _N_CANDIDATES = 3
+_QUICK_LOSS, _REHEARSED_LEVELS, _REHEARSED_ENTRIES = 0.1, 3, 200_000
 
 
 class Grouping(NamedTuple):
@@ -32,6 +28,7 @@ class Grouping(NamedTuple):
     problem: Problem
     level: Level
     path: list[Level]
+    compressor: Compressor | None = None
 
 
 def unit_features(model: Model, settings: Settings, seed: int) -> np.ndarray | None:
@@ -57,36 +54,59 @@ def for_control(
     settings: Settings,
     features: np.ndarray | None,
     old: np.ndarray | None,
+    old_actions: np.ndarray,
     accepted: float,
-    review: bool,
     seed: int,
 ) -> Grouping:
-    """Return few groups whose policy loses little.
+    """Return few groups whose policy loses little, as close to the present ones as will do.
 
     Args:
-        old: The present groups of the units, with -1 for a new one.
-        accepted: The shortfall that they had when they were chosen.
-        review: Search even if they still serve, in case far fewer would.
+        old: The present ids of the units, with -1 for a new one, or ``None`` to start afresh.
+        old_actions: The action that each id stands for.
+        accepted: The loss of the last search's best.
     """
-    compressor = Compressor(model.plan, settings.tolerance, features)
+    preferred = None if old is None else np.where(old < 0, -1, old_actions[old])
+    compressor = Compressor(model.plan, settings.n_ids, settings.tolerance, features, preferred)
     n_units = model.pooled.n_states
-    if model.decoded and n_units <= settings.n_ids and KEEP_CLASSES:
+    if settings.objective == "decode" and model.decoded and n_units <= settings.n_ids:
         level = compressor.judge(np.arange(n_units))
         return Grouping(compressor.problem, level, [level])
-    kept = None if old is None else compressor.judge(complete(compressor.problem, old))
-    serves = kept is not None and kept.shortfall <= 1.2 * accepted + 2
-    if kept is not None and serves and not review:
-        return Grouping(compressor.problem, kept, [])
-    path = compressor.grow(settings.n_ids, seed)
-    best = min(path, key=lambda level: max(level.shortfall, 1))
-    if kept is not None and (
-        best.n_groups > 0.7 * kept.n_groups if serves else kept.shortfall <= best.shortfall
-    ):
-        best = kept
-    return Grouping(compressor.problem, best, path)
+    known = []
+    if old is not None:
+        known.append(compressor.judge(compressor.place(old, old_actions)))
+        if compressor.passes(known[0]):
+            return Grouping(compressor.problem, known[0], [])
+        # Move only the states whose action has changed. Each id then keeps its meaning.
+        staying = np.where(preferred == compressor.actions, old, -1)
+        known.append(compressor.judge(compressor.place(staying, old_actions)))
+        best = min(known, key=compressor.cost)
+        if (
+            best.loss <= accepted + SLACK * settings.tolerance
+            and best.blur <= known[0].blur <= FEATURE_TOLERANCE
+        ):
+            return Grouping(compressor.problem, best, [])
+    path = compressor.search(seed)
+    return Grouping(compressor.problem, min(known + path, key=compressor.cost), path, compressor)
 
 
-KEEP_CLASSES = False
+SLACK = 4
+
+
+def rehearsed(found: Grouping, seed: int) -> Grouping:
+    """Split further if a plain agent would be slow to learn on these groups, and that helps."""
+    compressor = found.compressor
+    if compressor is None or len(compressor.plan.experience.pairs) > _REHEARSED_ENTRIES:
+        return found
+    rehearsal, level = Rehearsal(compressor.plan, seed), found.level
+    least = rehearsal.loss(level.labels)
+    for _ in range(_REHEARSED_LEVELS):
+        if least <= _QUICK_LOSS or (finer := compressor.split(level, seed)) is None:
+            break
+        level = finer
+        as_good = level.loss <= max(found.level.loss, compressor.tolerance)
+        if as_good and (loss := rehearsal.loss(level.labels)) < least / 2:
+            found, least = found._replace(level=level, path=[*found.path, level]), loss
+    return found
 
 
 def for_dynamics(
@@ -94,7 +114,10 @@ def for_dynamics(
 ) -> Grouping:
     """Return the groups that predict the future best, whatever the rewards."""
     problem = dynamics_problem(model.pooled, settings.lag, seed, features)
-    start = None if old is None else torch.from_numpy(complete(problem, old))[None]
+    start = None
+    if old is not None:
+        nearest = group_costs(problem, old, settings.n_ids).argmin(axis=1)
+        start = torch.from_numpy(np.where(old < 0, nearest, old))[None]
     level = measure(problem, partition(problem, settings.n_ids, seed, start, effort=0)[0].numpy())
     whole = measure(problem, np.zeros_like(level.labels))
     return Grouping(problem, level, [whole, level])

@@ -10,9 +10,10 @@ from voi_torch.abstraction import grouping, readiness
 from voi_torch.abstraction.partition import Partition, carry, inherit_ids, overlap
 from voi_torch.abstraction.report import RefitReport
 from voi_torch.abstraction.settings import Settings
-from voi_torch.mdp.compression import Compressor, entropy, measure
+from voi_torch.mdp.compression import Compressor
 from voi_torch.mdp.counts import TransitionCounts
 from voi_torch.mdp.dynamics import dynamics_problem
+from voi_torch.mdp.levels import entropy, measure
 from voi_torch.mdp.model import Model
 
 # What the present partition came from.
@@ -30,8 +31,7 @@ class Fit:
     Attributes:
         states: The states seen, to which ``classes``, ``values`` and ``policy`` belong.
         classes: The last decoding, or nothing if none was tried.
-        searched: The step at which groups were last searched for.
-        shortfall: How far from good enough they were then.
+        accepted: The loss of the groups that the last search chose.
         released: Whether an agent may have learned from the ids.
     """
 
@@ -44,8 +44,7 @@ class Fit:
     values: np.ndarray = field(default_factory=lambda: np.zeros(0))
     curve: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
     origin: int = NOTHING
-    searched: int = 0
-    shortfall: float = 0.0
+    accepted: float = 0.0
     released: bool = False
     ready: bool = False
 
@@ -120,20 +119,21 @@ def refit(
         handing_over = exploring and not warming and not last.released
         start = present if last.origin == origin and not handing_over else None
         if for_control:
-            review = counts.steps >= 4 * last.searched
             found = grouping.for_control(
-                model, settings, features, start, last.shortfall, review, seed
+                model, settings, features, start, old.actions, last.accepted, seed
             )
+            if handing_over:
+                found = grouping.rehearsed(found, seed)
         else:
             found = grouping.for_dynamics(model, settings, features, start, seed)
         afresh = not last.released and (handing_over or last.origin == NOTHING)
-        new = _name_groups(model, found, old, afresh and (exploring or not distinct), warming)
+        new = _name_groups(model, found, old, afresh and (exploring or not distinct))
         fit = replace(fit, origin=origin, released=last.released or not warming)
         if found.path:
             curve = np.array(
                 [(x.n_groups, x.information, x.distortion, x.loss) for x in found.path]
             )
-            fit = replace(fit, curve=curve, searched=counts.steps, shortfall=found.level.shortfall)
+            fit = replace(fit, curve=curve, accepted=found.level.loss)
 
     ids = new.ids_of(states)
     shared = overlap(old.ids_of(states), ids, visits, (new.n_ids, new.n_ids))
@@ -148,7 +148,9 @@ def refit(
         "n_classes": model.pooled.n_states if model.decoded else 0,
     }
     if not for_control and model.plan.stake > 0:
-        metrics["value_loss"] = Compressor(model.plan, 1.0).judge(found.level.labels).loss
+        metrics["value_loss"] = (
+            Compressor(model.plan, new.n_ids, 1.0).judge(found.level.labels).loss
+        )
     metrics["refit_seconds"] = time.perf_counter() - started
     tensors = torch.from_numpy(shared), torch.from_numpy(fit.curve.copy())
     report = RefitReport(fit.version, fit.steps, metrics, *tensors, states, model.experience, new)
@@ -171,15 +173,13 @@ def _as_held(
     """Measure the partition that stays."""
     labels = _unit_labels(model, old, listed_only=False).clip(min=0)
     if for_control:
-        compressor = Compressor(model.plan, settings.tolerance)
+        compressor = Compressor(model.plan, old.n_ids, settings.tolerance)
         return grouping.Grouping(compressor.problem, compressor.judge(labels), [])
     problem = dynamics_problem(model.pooled, settings.lag, seed)
     return grouping.Grouping(problem, measure(problem, labels), [])
 
 
-def _name_groups(
-    model: Model, found: grouping.Grouping, old: Partition, afresh: bool, warming: bool
-) -> Partition:
+def _name_groups(model: Model, found: grouping.Grouping, old: Partition, afresh: bool) -> Partition:
     """Give the groups ids: ``0, 1, ...`` if ``afresh``, and otherwise those they inherit."""
     candidates, chances = grouping.soft_rows(model, found)
     visits, level = model.experience.visits, found.level
@@ -196,9 +196,11 @@ def _name_groups(
         shared = overlap(old.ids_of(states), groups, visits, (old.n_ids, level.n_groups))
         names[used] = inherit_ids(shared[:, used], old.actions, level.actions[used])
     names[~used] = names[used][0]
-    actions = old.actions.copy()
-    if not warming:
-        actions[names[used]] = level.actions[used]
-    # An unseen state is most like the states seen least.
-    default = int(names[np.bincount(groups, (visits + 1) ** -2.0).argmax()])
+    actions = np.full(old.n_ids, -1) if afresh else old.actions.copy()
+    actions[names[used]] = level.actions[used]
+    # An unseen state is most like the states seen least, and gets the action best for them.
+    rarity = (visits + 1) ** -2.0
+    merits = np.append(rarity @ model.q_values[listed], 0)[level.actions]
+    suited = used & (merits == merits[used].max())
+    default = int(names[(np.bincount(groups, rarity, level.n_groups) * suited).argmax()])
     return Partition(old.n_states, states, names[candidates], chances, default, actions)

@@ -1,125 +1,136 @@
-"""Compression: grouping different states that call for the same decision."""
+"""Compression: grouping different states that call for the same decision.
 
-from typing import NamedTuple
+Every group stands for one action, the best of all its states. That alone makes the optimal policy
+expressible, and it is what agents learn soonest. Groups are then split by value, but only for as
+long as the reduced model would otherwise choose wrongly.
+"""
 
 import numpy as np
 import torch
 
-from voi_torch.mdp.experience import number_distinct
+from voi_torch.mdp.levels import Level, group_costs, measure, squared_term
 from voi_torch.mdp.planning import Plan
-from voi_torch.solver.problem import Problem
-from voi_torch.solver.regroup import propose_splits
-from voi_torch.solver.terms import SquaredTerm, Term
-from voi_torch.solver.updates import harden, nearest_groups
+from voi_torch.solver import Problem, propose_splits
 
 FEATURE_TOLERANCE = 0.01
 _VALUE_WEIGHT = 3.0
+#: The loss, as a share of the tolerance, that a further group must save.
+_GROUP_PRICE = 0.25
+#: Up to this many groups, and entries times groups, each split is tried before one is chosen.
+_FEW_GROUPS, _SMALL_WORK = 12, 500_000
 
 
-class Level(NamedTuple):
-    """A partition of a model's states, and how good it is."""
+def choose_actions(plan: Plan, max_groups: int, preferred: np.ndarray | None) -> np.ndarray:
+    """Return a best action for each state, using at most ``max_groups`` different ones.
 
-    labels: np.ndarray
-    information: float
-    distortion: float
-    actions: np.ndarray
-    """The action that each group stands for, or -1."""
-    loss: float = 0.0
-    shortfall: float = 0.0
-    """At most 1 if the partition is good enough."""
-
-    @property
-    def beta(self) -> float:
-        """The inverse temperature at which a typical state is still held by its group."""
-        return 2 / max(self.distortion, 1e-6)
-
-    @property
-    def n_groups(self) -> int:
-        return int(self.labels.max()) + 1
-
-
-def entropy(masses: np.ndarray) -> float:
-    shares = masses[masses > 0] / masses.sum()
-    return abs(float(shares @ np.log(shares)))
-
-
-def squared_term(features: np.ndarray, weights: np.ndarray) -> SquaredTerm:
-    return SquaredTerm(torch.from_numpy(features - weights @ features))
-
-
-def measure(problem: Problem, labels: np.ndarray) -> Level:
-    """Return a partition with its groups numbered without gaps, and its distortion."""
-    used, labels = number_distinct(labels, int(labels.max()) + 1)
-    groups = problem.gather(torch.from_numpy(labels)[None], len(used))
-    information, actions = entropy(groups.alpha[0].numpy()), np.full(len(used), -1)
-    return Level(labels, information, float(problem.distortion(groups)), actions)
-
-
-def complete(problem: Problem, labels: np.ndarray) -> np.ndarray:
-    """Put the states labelled -1 in the nearest group."""
-    if not (new := (labels < 0) & (problem.weights[0].numpy() > 0)).any():
-        return np.where(labels < 0, labels.max(), labels)
-    groups = problem.gather(torch.from_numpy(labels + 1)[None], int(labels.max()) + 2)
-    groups.alpha[:, 0] = 0
-    labels = np.where(new, nearest_groups(problem, groups)[0].numpy() - 1, labels)
-    return np.where(labels < 0, max(labels.max(), 0), labels)
+    Ties go to the ``preferred`` action, and then to the action that suits the most states.
+    """
+    weights, regrets = plan.occupancy, plan.values[:, None] - plan.q_values
+    regrets[weights == 0] = 0
+    tie = 1e-4 * plan.stake
+    if plan.experience.n_actions > max_groups:
+        allowed, least = np.zeros(regrets.shape[1], dtype=bool), np.full((len(weights), 1), np.inf)
+        for _ in range(max_groups):
+            action = np.where(allowed, np.inf, weights @ np.minimum(regrets, least)).argmin()
+            allowed[action], least = True, np.minimum(least, regrets[:, [action]])
+        regrets = np.where(allowed, regrets - least, np.inf)
+    suits = regrets <= tie
+    actions = (suits * (1 + weights @ suits)).argmax(axis=1)
+    if preferred is None:
+        return actions
+    kept = (preferred >= 0) & suits[np.arange(len(suits)), preferred] & (weights > 0)
+    return np.where(kept, preferred, actions)
 
 
 class Compressor:
-    """Describes a solved model to the solver, and judges partitions by the return they lose."""
+    """Describes a solved model to the solver, and judges partitions by the return they lose.
 
-    def __init__(self, plan: Plan, tolerance: float, features: np.ndarray | None = None) -> None:
-        self.plan, self.tolerance, self.weights = plan, tolerance, plan.occupancy
-        values, known = plan.values, self.weights > 0
-        spread = np.sqrt(self.weights @ (values - self.weights @ values) ** 2)
-        regrets = values[:, None] - plan.q_values
-        slack = max(tolerance * plan.stake * 0.3, 1e-5 * np.abs(values).max(), 1e-300)
-        self.suits = (1 - regrets / slack).clip(min=0) * known[:, None]
-        scale = _VALUE_WEIGHT / max(min(np.ptp(values[known]), 4 * spread), slack)
-        terms: list[Term] = [
-            squared_term(np.column_stack([self.suits, scale * values]), self.weights)
-        ]
-        weights = torch.from_numpy(self.weights)
-        self.user = None
+    Args:
+        features: The user's features of the model's states, ``[n, d]``.
+        preferred: The action that each state's present group stands for, or -1, ``[n]``.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        max_groups: int,
+        tolerance: float,
+        features: np.ndarray | None = None,
+        preferred: np.ndarray | None = None,
+    ) -> None:
+        self.plan, self.max_groups, self.tolerance = plan, max_groups, tolerance
+        self.weights, self.actions = plan.occupancy, choose_actions(plan, max_groups, preferred)
+        self._scale = plan.experience.evened(self.weights)
+        weights, values = torch.from_numpy(self.weights), plan.values
+        columns = np.zeros((len(values), plan.experience.n_actions + 1))
+        columns[np.arange(len(values)), self.actions] = 0.5**0.5
+        spread = max(np.ptp(values[self.weights > 0]), 1e-3 * plan.stake, 1e-300)
+        columns[:, -1] = _VALUE_WEIGHT * (values - values.min()) / spread
+        terms = [squared_term(columns, self.weights)]
+        self._user = None
         if features is not None:
             terms.append(squared_term(features, self.weights))
-            self.user = Problem(weights, terms[1:])
+            self._user = Problem(weights, terms[1:])
         self.problem = Problem(weights, terms)
 
-    def reduced(self, labels: np.ndarray) -> Plan:
-        """Solve the model that an agent who sees only the groups would learn."""
-        e, n_groups = self.plan.experience, int(labels.max()) + 1
-        pooled = e.pooled(labels, n_groups, e.evened(self.weights))
-        start = np.bincount(labels, self.weights * self.plan.values) / pooled_mass(
-            labels, self.weights
-        )
-        return Plan(pooled, self.plan.discount, start)
+    def _loss(self, labels: np.ndarray) -> float:
+        """Return the loss of the policy that an agent who sees only the groups would learn."""
+        plan, n_groups = self.plan, int(labels.max()) + 1
+        reduced = Plan(plan.experience.pooled(labels, n_groups, self._scale), plan.discount)
+        return plan.loss(reduced.policy[labels])
 
     def judge(self, labels: np.ndarray) -> Level:
-        level = measure(self.problem, labels)
-        actions = self.reduced(level.labels).policy
-        loss = self.plan.loss(actions[level.labels])
-        shortfall = loss / self.tolerance
-        if self.user is not None:
-            shortfall = max(shortfall, measure(self.user, labels).distortion / FEATURE_TOLERANCE)
-        return level._replace(actions=actions, loss=loss, shortfall=shortfall)
+        level, n_actions = measure(self.problem, labels), self.plan.experience.n_actions
+        pairs = level.labels * n_actions + self.actions
+        votes = np.bincount(pairs, self.weights, level.n_groups * n_actions).reshape(-1, n_actions)
+        blur = 0.0 if self._user is None else measure(self._user, labels).distortion
+        return level._replace(actions=votes.argmax(1), loss=self._loss(level.labels), blur=blur)
 
-    def grow(self, max_groups: int, seed: int) -> list[Level]:
-        """Split until a partition is good enough, or no more groups are allowed."""
-        path = [self.judge(np.zeros(len(self.weights), dtype=np.int64))]
-        while path[-1].shortfall > 1 and (m := path[-1].n_groups) < max_groups:
-            labels = torch.from_numpy(path[-1].labels)[None]
-            splits = propose_splits(self.problem, labels, m, seed + m, n_steps=3)
-            gains = splits.gain[0].numpy()
-            chosen = (-gains).argsort().argsort() < min(-(-m // 5), max_groups - m)
-            chosen = torch.from_numpy(chosen & (gains > 1e-12))
-            labels = harden(self.problem, labels + m * (splits.side & chosen[labels]), 2 * m, 2)
-            level = self.judge(labels[0].numpy())
-            if level.n_groups <= m:
+    def cost(self, level: Level) -> float:
+        """Return a partition's loss, and its blur and groups priced as loss, in tolerances."""
+        faults = max(level.loss / self.tolerance, 1) + max(level.blur / FEATURE_TOLERANCE, 1)
+        return faults + _GROUP_PRICE * level.n_groups
+
+    def passes(self, level: Level) -> bool:
+        return level.loss <= self.tolerance and level.blur <= FEATURE_TOLERANCE
+
+    def place(self, labels: np.ndarray, group_actions: np.ndarray) -> np.ndarray:
+        """Put the states labelled -1 in the nearest group of their action, or else in a new one."""
+        labels, m = labels.copy(), len(group_actions)
+        if (new := (labels < 0) & (self.weights > 0)).any():
+            costs = group_costs(self.problem, labels, m)[new]
+            suiting = np.where(group_actions == self.actions[new, None], costs, np.inf)
+            placed = np.where(suiting.min(1) < np.inf, suiting.argmin(1), m + self.actions[new])
+            if len(np.unique(np.concatenate([placed, labels[labels >= 0]]))) > self.max_groups:
+                placed = costs.argmin(1)
+            labels[new] = placed
+        return np.where(self.weights > 0, labels, labels[self.weights.argmax()])
+
+    def split(self, level: Level, seed: int) -> Level | None:
+        """Return a finer partition, or ``None`` if there is none to be had."""
+        labels, m = level.labels, level.n_groups
+        splits = propose_splits(self.problem, torch.from_numpy(labels)[None], m, seed, n_steps=3)
+        side, gains = splits.side[0].numpy(), splits.gain[0].numpy()
+        order = (-gains).argsort()[: (gains > 1e-12).sum()]
+        if m >= self.max_groups or not len(order):
+            return None
+        chosen = order[: min(-(-m // 5), self.max_groups - m)]
+        small = m <= _FEW_GROUPS and m * len(self.plan.experience.pairs) <= _SMALL_WORK
+        if small and level.blur <= FEATURE_TOLERANCE:
+            trials = (np.where(side & (labels == group), m, labels) for group in order)
+            losses = np.array([max(self._loss(trial), self.tolerance) for trial in trials])
+            if losses.min() < 0.8 * level.loss or level.loss <= self.tolerance:
+                chosen = order[[losses.argmin()]]
+        return self.judge(labels + m * (side & np.isin(labels, chosen)))
+
+    def search(self, seed: int) -> list[Level]:
+        """Return ever finer partitions, until one passes or more groups cannot pay."""
+        known = self.weights > 0
+        path = [self.judge(np.where(known, self.actions, self.actions[self.weights.argmax()]))]
+        while not self.passes(path[-1]):
+            if 2 + _GROUP_PRICE * (path[-1].n_groups + 1) >= min(map(self.cost, path)):
                 break
-            path.append(level)
+            if (finer := self.split(path[-1], seed)) is None:
+                break
+            path.append(finer)
         return path
-
-
-def pooled_mass(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.bincount(labels, weights).clip(min=1e-300)

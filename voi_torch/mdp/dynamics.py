@@ -5,8 +5,8 @@ import scipy.sparse as sp
 import torch
 
 from voi_torch.chains.rows import SparseRows
-from voi_torch.mdp.compression import squared_term
 from voi_torch.mdp.experience import Experience
+from voi_torch.mdp.levels import squared_term
 from voi_torch.solver import KLTerm, Problem, Term
 
 _ENTRIES_PER_ROW = 64

@@ -9,7 +9,7 @@ from voi_torch.mdp.bellman import evaluate_chain, optimal_q_values
 from voi_torch.mdp.experience import Experience
 
 _TOLERANCE = 1e-5
-_AGENT_EPSILON = 0.3
+AGENT_EPSILON = 0.3
 
 
 def solve(
@@ -74,8 +74,8 @@ class Plan:
         Every state that was left has some weight, and no other has any.
         """
         e = self.experience
-        policy = _AGENT_EPSILON * self._spread
-        policy.ravel()[self._first + self.policy] += 1 - _AGENT_EPSILON
+        policy = AGENT_EPSILON * self._spread
+        policy.ravel()[self._first + self.policy] += 1 - AGENT_EPSILON
         backward = self._chain(policy).to_scipy().T.tocsr()
         times = self._evaluate(Csr.of(backward), e.initial, 1e-2).clip(min=0) * (e.visits > 0)
         return 0.9 * times / times.sum() + 0.1 * e.visits / e.visits.sum()
