@@ -146,8 +146,8 @@ def sampled_distortion(psi: Tensor, next_states: Any, states: Any = None) -> Ten
 def predictive_information(psi: Tensor, next_psi: Tensor) -> Tensor:
     """Return the information between the groups before and after ``N`` transitions, ``[...]``.
 
-    It bounds ``I(X; X′) − D`` from below, and needs no state ids, so it suits observations that
-    never recur: maximise it. Gradients flow to both ``psi [..., N, m]`` and ``next_psi [..., N, k]``.
+    It bounds ``I(X; X′) − D`` from below, so maximise it. It needs no state ids, which suits
+    observations that never recur. Gradients flow to both arguments, ``[..., N, m]`` each.
     """
     psi, next_psi = _read_psi(psi, "psi"), _read_psi(next_psi, "next_psi")
     if psi.shape[:-1] != next_psi.shape[:-1]:
