@@ -32,6 +32,7 @@ def save(module: nn.Module, path: str | os.PathLike[str]) -> None:
         module: A ``StateAbstraction``, a ``VoIAggregator``, or any module that holds one.
         path: The file to write.
     """
+    _require_module(module)
     target = Path(path).resolve()  # Write through a symbolic link, and leave the link in place.
     if target.is_dir():
         raise IsADirectoryError(
@@ -63,6 +64,7 @@ def load(module: nn.Module, path: str | os.PathLike[str]) -> None:
         CheckpointError: The file is truncated, corrupt, from a newer release, or does not fit
             ``module``, which is then left as it was.
     """
+    _require_module(module)
     with open(path, "rb") as file:
         state = _read_state(file, os.fspath(path))
     # load_state_dict stops half way on a mismatch, and a state_dict may alias live tensors.
@@ -77,6 +79,14 @@ def load(module: nn.Module, path: str | os.PathLike[str]) -> None:
             f"{os.fspath(path)} does not fit this {type(module).__name__}, which is unchanged. "
             f"Build it with the arguments of the run that was saved. {error}"
         ) from error
+
+
+def _require_module(module: Any) -> None:
+    if not hasattr(module, "state_dict"):
+        raise TypeError(
+            f"Expected a module first and then a path, but got a {type(module).__name__}. "
+            "For a wrapper, pass env.abstraction."
+        )
 
 
 def _read_state(file: BinaryIO, name: str) -> dict[str, Any]:

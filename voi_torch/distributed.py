@@ -1,14 +1,24 @@
 """Pool the counts of several processes, so that all of them emit the same ids."""
 
 import hashlib
+import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from voi_torch.abstraction import StateAbstraction
 
 __all__ = ["CountPool"]
+
+# Abstractions that were loaded behind their pool's back. Their counts would all look new.
+_reloaded: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_NUMBERED_ON_SIGHT = (
+    "This encoder numbers states as they appear, so one number would mean different states on "
+    "each rank. Use FunctionEncoder(function, n_states) with a fixed numbering, or raise "
+    "max_states until the whole space fits."
+)
 
 
 class CountPool:
@@ -51,6 +61,7 @@ class CountPool:
                     "Build the pool before the first reset or observe, and load a checkpoint "
                     "on rank 0, or the same one on every rank."
                 )
+        abstraction.register_load_state_dict_post_hook(_note_load)
         self._copy_leader()
 
     def sync(self) -> None:
@@ -60,17 +71,23 @@ class CountPool:
         only here, on the first rank, whose hooks and logs see them.
         """
         abstraction = self.abstraction
-        fresh = abstraction.counts.since(self._shared)
+        replaced = abstraction in _reloaded or abstraction.steps < self._shared.steps
         encoder: Any = abstraction.encoder
         cells = None if encoder is None else (encoder.fixed, _digest(encoder.state_dict()))
-        ranks = self._from_all((fresh.steps, cells))
-        for rank, (steps, their_cells) in enumerate(ranks):
+        ranks = self._from_all((abstraction.steps - self._shared.steps, cells, replaced))
+        for rank, (steps, their_cells, replaced) in enumerate(ranks):
+            if replaced:
+                raise ValueError(
+                    f"Rank {rank} loaded or cleared its abstraction after the pool was built, so "
+                    "its new steps cannot be told from old ones. Build the pool after loading."
+                )
             if steps and their_cells and (not their_cells[0] or their_cells != ranks[0][1]):
                 raise ValueError(
                     f"Rank {rank} counted in cells that differ from rank 0's or may still move, so "
                     "the counts cannot be added. Warm up on rank 0 alone and sync before the "
                     "others reset, or give all ranks one fitted encoder."
                 )
+        fresh = abstraction.counts.since(self._shared)
         parts: list[Any] = [None] * len(ranks)
         dist.gather_object(
             None if self._leads else fresh.state_dict(),
@@ -86,15 +103,16 @@ class CountPool:
                 abstraction.auto_refit = True
                 abstraction.observe([], [], [], [])  # Refits if due, and heeds the guards.
         finally:
-            abstraction.auto_refit = False
             # Even if the refit fails, the others must learn that their counts were taken.
             self._copy_leader()
+            abstraction.auto_refit = not abstraction.steps  # A warm-up to come needs its refits.
 
     def _copy_leader(self) -> None:
         state = [self.abstraction.state_dict() if self._leads else None]
         dist.broadcast_object_list(state, group=self.group, group_src=0)
         if not self._leads:
             self.abstraction.load_state_dict(state[0])  # type: ignore[arg-type]
+        _reloaded.discard(self.abstraction)
         self._shared = self.abstraction.counts.copy()
 
     def _from_all(self, value: Any) -> list[Any]:
@@ -103,11 +121,8 @@ class CountPool:
         return values
 
 
-_NUMBERED_ON_SIGHT = (
-    "This encoder numbers states as they appear, so one number would mean different states on "
-    "each rank. Use FunctionEncoder(function, n_states) with a fixed numbering, or raise "
-    "max_states until the whole space fits."
-)
+def _note_load(module: nn.Module, _: Any) -> None:
+    _reloaded.add(module)
 
 
 def _digest(state: Any) -> bytes:

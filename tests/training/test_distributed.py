@@ -102,6 +102,12 @@ def what_cannot_be_pooled_is_refused_on_both(rank):
     with pytest.raises(ValueError, match="before the first reset"):
         CountPool(early.abstraction)
 
+    late = StateAbstraction(3, 2)
+    pool = CountPool(late)
+    late.load_state_dict(early.abstraction.state_dict())
+    with pytest.raises(ValueError, match="after loading"):
+        pool.sync()
+
     env = AggregateObservation(gym.make("CartPole-v1"), warmup_steps=30)
     pool = CountPool(env.abstraction)
     env.reset(seed=rank)

@@ -44,13 +44,11 @@ def test_logdir_alone_logs_every_refit_against_environment_steps(tmp_path):
         "value_loss",
     }
     assert {f"aggregation/{name}" for name in names} <= set(events.Tags()["scalars"])
-    sizes = events.Histograms("aggregation/group_sizes")[-1].histogram_value
+    sizes = events.Histograms("groups/sizes")[-1].histogram_value
     assert (sizes.num, sizes.sum) == (refits[-1][1], 60)
     for name in ("phi", "psi", "curve"):
-        picture = Image.open(
-            io.BytesIO(events.Images(f"aggregation/{name}")[-1].encoded_image_string)
-        )
-        assert np.ptp(np.array(picture)[30:340, 60:370]) > 100  # Something is inside the frame.
+        picture = Image.open(io.BytesIO(events.Images(f"groups/{name}")[-1].encoded_image_string))
+        assert np.ptp(np.array(picture)[45:345, 80:380]) > 100  # Something is inside the frame.
 
 
 def test_the_callers_writer_is_used_but_neither_closed_nor_copied(tmp_path):

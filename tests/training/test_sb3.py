@@ -165,6 +165,26 @@ def test_ids_are_held_where_the_buffer_cannot_be_relabelled(kind):
     assert wrapper.abstraction.labels.tolist() == before.tolist()
 
 
+def test_entries_that_the_user_added_are_never_rewritten():
+    env = VecAggregateObservation(DummyVecEnv([Diary]), warmup_steps=100)
+    model = dqn(env).learn(8)
+    model.replay_buffer.add(ZERO + 59, ZERO + 58, ZERO, ZERO, ZERO, [{}])
+    before = env.abstraction.labels.clone()
+
+    model.learn(600)
+
+    assert model.replay_buffer.observations[8].item() == 59
+    assert env.abstraction.labels.tolist() == before.tolist()
+
+
+@pytest.mark.parametrize("env_id", ["Blackjack-v1", "CartPole-v1"])
+def test_tuples_and_boxes_train_through_the_wrapper(env_id):
+    env = VecAggregateObservation(DummyVecEnv([lambda: gym.make(env_id)] * 2), warmup_steps=50)
+    ppo(env).learn(128)
+
+    assert env.abstraction.steps == 178
+
+
 def ppo(env):
     return PPO("MlpPolicy", env, n_steps=64, batch_size=128, n_epochs=1, seed=0)
 

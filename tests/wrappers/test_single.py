@@ -98,12 +98,18 @@ def test_freezing_stops_counting_and_thawing_resumes(how):
     def freeze(value):
         abstraction.train(not value) if how == "eval" else env.set_wrapper_attr("frozen", value)
 
+    abstraction.set_labels([0, 1, 2])
     freeze(True)
     play(env, 601)
-    assert (abstraction.steps, abstraction.version) == (0, 0)
+    assert (abstraction.steps, abstraction.version) == (0, 1)
     freeze(False)
     env.step(0)
     assert moves(abstraction) == {(1, 2): 1}
+
+
+def test_freezing_a_wrapper_that_has_no_groups_is_reported():
+    with pytest.warns(UserWarning, match="no groups"):
+        AggregateObservation(Line(), frozen=True).reset()
 
 
 def test_a_frozen_wrapper_follows_a_shared_abstraction_without_touching_it():
@@ -284,7 +290,7 @@ def ids_change(agent, **options):
     return env.abstraction.labels.tolist() != [state % 7 for state in range(60)]
 
 
-@pytest.mark.parametrize("memory", [ReplayMemory, lambda: deque(maxlen=10_000)])
+@pytest.mark.parametrize("memory", [ReplayMemory, lambda: deque([(0, 1, 0.0, 2)], maxlen=10_000)])
 def test_ids_are_held_while_the_caller_has_a_replay_buffer(memory):
     assert not ids_change(memory())
     assert not ids_change(Agent(memory()))
@@ -292,7 +298,7 @@ def test_ids_are_held_while_the_caller_has_a_replay_buffer(memory):
 
 
 def test_ids_follow_the_data_unless_held():
-    assert ids_change(Agent(deque(maxlen=100)))
+    assert ids_change(Agent(deque([1.0], maxlen=10_000)))
     assert not ids_change(None, online=False)
 
 

@@ -1,10 +1,12 @@
 """Small labelled pictures as RGB arrays, drawn with Pillow, which TensorBoard brings."""
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 _SIDE = 320
-_LEFT, _TOP, _RIGHT, _BOTTOM = 56, 24, 24, 40
+_LEFT, _TOP, _RIGHT, _BOTTOM = 70, 36, 30, 56
+# TensorBoard shows pictures at half this size, so lines and letters are twice as heavy as usual.
+_FONT = 22
 _WHITE, _BLUE, _GREY = (255, 255, 255), (13, 71, 161), (70, 70, 70)
 
 
@@ -16,9 +18,9 @@ def heat_map(probabilities: np.ndarray, rows: str, columns: str, ids: np.ndarray
     cells = Image.fromarray(pixels)
     resampling = Image.Resampling.BOX if max(cells.size) > _SIDE else Image.Resampling.NEAREST
     image, draw = _canvas(rows, columns, cells.resize((_SIDE, _SIDE), resampling))
-    for column in range(0, len(ids), -(-len(ids) // 16)):
-        x = _LEFT + (column + 0.5) * _SIDE / len(ids)
-        draw.text((x, _TOP + _SIDE + 4), str(ids[column]), _GREY, anchor="mt")
+    for column in range(0, len(ids), -(-len(ids) // 10)):
+        middle, name = (column + 0.5) * _SIDE / len(ids), str(ids[column])
+        draw.text((_LEFT + middle, _TOP + _SIDE + 6), name, _GREY, anchor="mt")
     return np.array(image)
 
 
@@ -26,24 +28,24 @@ def information_curve(
     information: np.ndarray, distortion: np.ndarray, groups: np.ndarray
 ) -> np.ndarray:
     """Draw distortion against information, with the group count beside some of the points."""
-    image, draw = _canvas("distortion", "information (nats), labelled by group count")
+    image, draw = _canvas("distortion, by group count", "information (nats)")
     known = np.isfinite(information) & np.isfinite(distortion)
     order = np.flatnonzero(known)[np.argsort(information[known])]
     width, height = (1.1 * axis[order].max(initial=0) or 1.0 for axis in (information, distortion))
     for share in (0, 0.5, 1):
         x, y = _LEFT + share * _SIDE, _TOP + (1 - share) * _SIDE
-        draw.text((x, _TOP + _SIDE + 4), f"{share * width:.2g}", _GREY, anchor="mt")
-        draw.text((_LEFT - 4, y), f"{share * height:.2g}", _GREY, anchor="rm")
+        draw.text((x, _TOP + _SIDE + 6), f"{share * width:.2g}", _GREY, anchor="mt")
+        draw.text((_LEFT - 6, y), f"{share * height:.2g}", _GREY, anchor="rm")
     points = [
         (_LEFT + _SIDE * information[i] / width, _TOP + _SIDE * (1 - distortion[i] / height))
         for i in order
     ]
-    draw.line(points, _BLUE, width=2)
+    draw.line(points, _BLUE, width=4)
     labelled = -np.inf
     for (x, y), count in zip(points, groups[order], strict=True):
-        draw.ellipse((x - 3, y - 3, x + 3, y + 3), _BLUE)
-        if x - labelled > 20:
-            draw.text((x + 5, y - 4), f"{count:.0f}", _GREY, anchor="lb")
+        draw.ellipse((x - 6, y - 6, x + 6, y + 6), _BLUE)
+        if x - labelled > 32:
+            draw.text((x + 8, y - 6), f"{count:.0f}", _GREY, anchor="lb")
             labelled = x
     return np.array(image)
 
@@ -56,7 +58,8 @@ def _canvas(
     if contents is not None:
         image.paste(contents, (_LEFT, _TOP))
     draw = ImageDraw.Draw(image)
-    draw.rectangle((_LEFT - 1, _TOP - 1, _LEFT + _SIDE, _TOP + _SIDE), outline=_GREY)
-    draw.text((4, 4), vertical, _GREY, font_size=13)
-    draw.text((_LEFT + _SIDE / 2, _TOP + _SIDE + 20), horizontal, _GREY, anchor="mt", font_size=13)
+    draw.font = ImageFont.load_default(_FONT)
+    draw.rectangle((_LEFT - 3, _TOP - 3, _LEFT + _SIDE + 2, _TOP + _SIDE + 2), None, _GREY, 3)
+    draw.text((_LEFT, 2), vertical, _GREY)
+    draw.text((_LEFT + _SIDE / 2, _TOP + _SIDE + 30), horizontal, _GREY, anchor="mt")
     return image, draw

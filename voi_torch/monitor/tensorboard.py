@@ -10,7 +10,6 @@ import numpy as np
 from voi_torch.abstraction import StateAbstraction
 from voi_torch.mdp.tables import to_numpy
 
-_PREFIX = "aggregation"
 _PSI_ROWS = 320
 
 
@@ -66,12 +65,12 @@ class TensorBoardMonitor:
             return
         for name, value in report.metrics.items():
             if math.isfinite(value):
-                writer.add_scalar(f"{_PREFIX}/{name}", value, report.steps)
+                writer.add_scalar(f"aggregation/{name}", value, report.steps)
         sizes = to_numpy(report.group_sizes, "sizes")
         if sizes.any():
-            writer.add_histogram(f"{_PREFIX}/group_sizes", sizes[sizes > 0], report.steps)
+            writer.add_histogram("groups/sizes", sizes[sizes > 0], report.steps)
             for name, image in self._pictures(report, np.flatnonzero(sizes)).items():
-                writer.add_image(f"{_PREFIX}/{name}", image, report.steps, dataformats="HWC")
+                writer.add_image(f"groups/{name}", image, report.steps, dataformats="HWC")
         writer.flush()
 
     def _pictures(self, report: Any, used: np.ndarray) -> dict[str, np.ndarray]:

@@ -12,6 +12,7 @@ from voi_torch.wrappers import callers
 
 # Kept on the buffer itself, so that save_replay_buffer and load_replay_buffer carry it along.
 _GROUND_STATES = "voi_ground_states"
+_LAST_ROW = "voi_last_row"
 _ROWS_AT_ONCE = 16_384
 
 
@@ -36,11 +37,12 @@ class ReplayRelabeller:
 
     def covers(self, buffer: Any) -> bool:
         """Return whether the ground states of all entries in ``buffer`` are known."""
+        own: bool = buffer is self._model.replay_buffer
         return (
-            buffer is self._model.replay_buffer
+            own
             and type(buffer) in (ReplayBuffer, NStepReplayBuffer)
             and not buffer.optimize_memory_usage
-            and (hasattr(buffer, _GROUND_STATES) or buffer.size() == 0)
+            and (buffer.size() == 0 or _has_only_noted_rows(buffer))
         )
 
     def follow(
@@ -53,6 +55,7 @@ class ReplayRelabeller:
         """Note the step that the agent is about to store, and catch up with any refit."""
         buffer: Any = self._model.replay_buffer
         if not self.covers(buffer):
+            vars(buffer).pop(_LAST_ROW, None)
             return
         if not hasattr(buffer, _GROUND_STATES):
             shape = (2, buffer.buffer_size, buffer.n_envs)
@@ -69,3 +72,10 @@ class ReplayRelabeller:
         # The agent stores the observation it acted on, which was emitted before this step.
         self._model._last_obs = emit(states)
         ground[:, buffer.pos] = states, successors
+        setattr(buffer, _LAST_ROW, buffer.pos)
+
+
+def _has_only_noted_rows(buffer: Any) -> bool:
+    """Return false if entries came from elsewhere, such as demonstrations that a user added."""
+    last = getattr(buffer, _LAST_ROW, None)
+    return last is not None and (buffer.pos - last) % buffer.buffer_size <= 1

@@ -82,7 +82,7 @@ class WarmupSource:
             return step
         last = unstack(detach(step.observations))
         finals = {i: last[i] for i in np.flatnonzero(tracker.finished).tolist()}
-        step = VectorStep(*detach(step[:4]), finals, step.real)
+        step = detach(step._replace(observations=None, finals=finals))  # Buffers get reused.
         observations, _ = tracker.reset(None, {**self._options, "reset_mask": tracker.finished})
         return step._replace(observations=observations)
 

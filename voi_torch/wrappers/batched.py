@@ -21,7 +21,7 @@ class BatchedCore(WrapperCore):
     def _before_step(self, actions: Any) -> tuple[np.ndarray, np.ndarray] | None:
         """Return the states and actions to count, having refused a bad action."""
         states, departure = self._states, None
-        if states is not None and not self._frozen and self.abstraction.training:
+        if states is not None and not self._frozen and self._abstraction.training:
             departure = states, self._actions.indices(actions)
         self._states = None  # If the step fails, the next one must not start from here.
         return departure
@@ -42,8 +42,8 @@ class BatchedCore(WrapperCore):
         if departure is not None:
             columns = (*departure, step.rewards, successors, step.terminated, step.truncated)
             if step.real is None:
-                self.abstraction.record_batch(*columns)
+                self._abstraction.record_batch(*columns)
             else:
                 real = step.real
-                self.abstraction.record_batch(*[column[real] for column in columns])
+                self._abstraction.record_batch(*[column[real] for column in columns])
         return states, successors

@@ -70,7 +70,7 @@ def replay_buffers() -> Iterator[Any]:
     """Yield the replay buffers that callers hold in a variable or in a variable's attribute.
 
     A buffer is an object of a class named like ``ReplayBuffer`` or ``ReplayMemory``, a long
-    bounded ``deque``, or a container with "replay" in its variable's name.
+    bounded ``deque`` of records, or a container with "replay" in its variable's name.
     """
     for frame in _frames():
         for variable in list(frame.f_locals.items()):
@@ -81,8 +81,8 @@ def replay_buffers() -> Iterator[Any]:
 
 def _is_replay_buffer(name: str, value: Any) -> bool:
     kind = type(value)
-    if issubclass(kind, deque) and (value.maxlen or 0) >= _LONG_DEQUE:
-        return True
+    if issubclass(kind, deque) and value and (value.maxlen or 0) >= _LONG_DEQUE:
+        return not np.isscalar(value[-1])  # Single numbers are statistics, not transitions.
     if issubclass(kind, (deque, list, np.ndarray)):
         return "replay" in name.lower()
     return any(_REPLAY_CLASS.search(base.__name__) for base in kind.__mro__)

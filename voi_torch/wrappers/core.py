@@ -49,13 +49,9 @@ class Options(TypedDict, total=False):
 
 
 class WrapperCore:
-    """The part of a wrapper that does not depend on how its environment steps.
+    """The part of a wrapper that does not depend on how its environment steps."""
 
-    Attributes:
-        abstraction: Counts the transitions and holds the groups.
-    """
-
-    abstraction: StateAbstraction
+    _abstraction: StateAbstraction
 
     def _set_up(
         self,
@@ -82,6 +78,7 @@ class WrapperCore:
             warmup_steps = whole_number("warmup_steps", warmup_steps, least=0)
         seed = settings.get("seed", 0)
         self._actions = make_actions(action_space, action_bins, seed=seed)
+        self._shares = abstraction is not None
         if abstraction is None:
             made = make_encoder(observation_space, encoder, max_states=max_states, seed=seed)
             if max_groups is not None:
@@ -102,6 +99,18 @@ class WrapperCore:
         if soft:
             return spaces.Box(0.0, 1.0, (abstraction.n_ids,), np.float32)
         return spaces.Discrete(abstraction.n_ids)
+
+    @property
+    def abstraction(self) -> StateAbstraction:
+        """Counts the transitions and holds the groups."""
+        return self._abstraction
+
+    @abstraction.setter
+    def abstraction(self, value: StateAbstraction) -> None:
+        raise AttributeError(
+            "A wrapper's abstraction cannot be replaced. Build the wrapper with abstraction=, "
+            "or use env.abstraction.load_state_dict(other.state_dict())."
+        )
 
     @property
     def frozen(self) -> bool:
@@ -141,17 +150,18 @@ class WrapperCore:
 
     @property
     def _learning(self) -> bool:
-        return not self._frozen and self.abstraction.training
+        return not self._frozen and self._abstraction.training
 
     def _attach(self, abstraction: StateAbstraction) -> None:
         """Use ``abstraction`` from now on."""
         self._detach()
-        self.abstraction = abstraction
+        self._abstraction = abstraction
         encoder: Any = abstraction.encoder
         if self._frozen and not encoder.fixed:
             encoder = _ReadOnly(encoder)
         self._encode, self._encode_batch = encoder.encode, encoder.encode_batch
-        self._guard = abstraction.register_refit_guard(self._may_change_ids)
+        if not self._frozen:
+            self._guard = abstraction.register_refit_guard(self._may_change_ids)
         self._checked_in_process: int | None = None
 
     def _follow(self, leader: "WrapperCore") -> None:
@@ -197,6 +207,12 @@ class WrapperCore:
                 "abstraction=train_env.abstraction, frozen=True, or load the saved groups with "
                 "voi_torch.checkpoint.load(env.abstraction, path)."
             )
+        if empty and self._frozen and not self._shares:
+            warnings.warn(
+                "This wrapper is frozen but has no groups, so its ids mean nothing. Pass "
+                "abstraction=, or call voi_torch.checkpoint.load(env.abstraction, path) first.",
+                stacklevel=3,
+            )
         if self._warmup_steps == 0 or not self._learning:
             return
         if empty or self._warmup_interrupted:
@@ -227,13 +243,13 @@ class WrapperCore:
 
     def _may_change_ids(self) -> bool:
         """Answer the abstraction, which asks whenever a refit is due."""
-        if self._frozen or self.abstraction in _warming_up:
+        if self._abstraction in _warming_up:
             return True
         if self._online is not None:
             return self._online
         if all(map(self._follows_relabelling, callers.replay_buffers())):
             return True
-        if not self.abstraction.warmed_up and self._warmup_steps == 0:
+        if not self._abstraction.warmed_up and self._warmup_steps == 0:
             self._warn_of_held_ids()
         return False
 
@@ -250,7 +266,7 @@ class WrapperCore:
 
     def _emit(self, states: np.ndarray) -> np.ndarray:
         """Return what the agent sees of these ground states."""
-        return self.abstraction.psi_of(states) if self._soft else self.abstraction.ids_of(states)
+        return self._abstraction.psi_of(states) if self._soft else self.abstraction.ids_of(states)
 
 
 class _ReadOnly:

@@ -2,15 +2,18 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, SupportsFloat, Unpack
 
 import gymnasium as gym
 import numpy as np
 
+from voi_torch.abstraction import StateAbstraction
+from voi_torch.encoders import DiscreteEncoder
 from voi_torch.wrappers import callers
 from voi_torch.wrappers.core import GROUND_STATE, Options, WrapperCore
+from voi_torch.wrappers.spaces import DiscreteActions
 
 
 class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructorArgs):
@@ -39,7 +42,7 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
         frozen: Only map observations, as an evaluation environment should.
         logdir: A folder for TensorBoard logs of every refit.
         writer: The caller's ``SummaryWriter``, in place of ``logdir``.
-        objective, discount, tolerance, lag, features, forgetting, seed: As for ``StateAbstraction``.
+        objective, discount, tolerance, lag, features, forgetting, seed: Passed to the abstraction.
     """
 
     def __init__(
@@ -73,29 +76,41 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
         self._start(seed, options)
         observation, info = self.env.reset(seed=seed, options=options)
         self._state = state = self._encode(observation)
-        emitted = self._psi(state) if self._soft else self.abstraction.id_of(state)
-        return emitted, {**info, GROUND_STATE: state}
+        info[GROUND_STATE] = state
+        return self._emit_one(state), info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         """Take a step, count it unless frozen, and return the group of its observation."""
-        abstraction, source = self.abstraction, self._state
-        counting = source is not None and not self._frozen and abstraction.training
-        if counting:
-            index = self._actions.index(action)
+        # A toy-text step takes 5 µs, so even a function call shows: plain integers skip encoders.
+        source = None if self._frozen or not self._abstraction.training else self._state
+        if source is not None:
+            plain = type(action) is int and 0 <= action < self._plain_actions
+            index = action if plain else self._actions.index(action)
         self._state = None  # If anything below fails, the next step must not start from here.
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        state = self._encode(observation)
+        state, reward, terminated, truncated, info = self.env.step(action)
+        if type(state) is not int or not 0 <= state < self._plain_states:
+            state = self._encode(state)
         if not (terminated or truncated):
             self._state = state
-        if counting:
-            abstraction.record(source, index, reward, state, terminated, truncated)  # type: ignore[arg-type]
-        emitted = self._psi(state) if self._soft else abstraction.id_of(state)
-        return emitted, reward, terminated, truncated, {**info, GROUND_STATE: state}
+        if source is not None:
+            self._record(source, index, reward, state, terminated, truncated)
+        info[GROUND_STATE] = state
+        return self._emit_one(state), reward, terminated, truncated, info
 
     def close(self) -> None:
         """Close the environment, and the log if this wrapper opened it."""
         self._release()
         self.env.close()
+
+    def _attach(self, abstraction: StateAbstraction) -> None:
+        super()._attach(abstraction)
+        encoder, actions = abstraction.encoder, self._actions
+        counts_from_zero = type(encoder) is DiscreteEncoder and encoder.start == 0
+        self._plain_states = abstraction.n_states if counts_from_zero else 0
+        counts_from_zero = type(actions) is DiscreteActions and actions.start == 0
+        self._plain_actions = actions.n_actions if counts_from_zero else 0
+        self._record: Callable[..., None] = abstraction.record
+        self._emit_one: Callable[[int], Any] = self._psi if self._soft else abstraction.id_of
 
     def _psi(self, state: int) -> np.ndarray:
         return self._emit(np.array([state]))[0]

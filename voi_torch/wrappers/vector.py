@@ -54,12 +54,8 @@ class AggregateObservation(BatchedCore, VectorWrapper):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         """Restart all environments, or those in ``options["reset_mask"]``, after any warm-up."""
         self._start(seed, options)
-        known, self._states = self._states, None
-        try:
-            observations, info = self._tracker.reset(seed, options)
-        except (TypeError, ValueError):  # The arguments were refused, so nothing has restarted.
-            self._states = known
-            raise
+        self._states = None
+        observations, info = self._tracker.reset(seed, options)
         states = self._see_reset(observations)
         return self._emit(states), _with_states(info, states, self._everyone)
 
