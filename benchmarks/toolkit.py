@@ -115,7 +115,8 @@ def slippery_maze(rng: np.random.Generator, side: int) -> TabularMDP:
     return TabularMDP(matrix, at_goal, at_goal)
 
 
-def mdp_row(name: str, mdp: TabularMDP) -> Row:
+def mdp_row(name: str, mdp: TabularMDP, epsilon: float = 1e-3) -> Row:
+    """QuantEcon's default error bound is 1e-3. Ours is 1e-9 of the largest value."""
     n, n_actions = mdp.n_states, mdp.n_actions
     matrix, rewards, ends = mdp.matrix, mdp.rewards.numpy(), mdp.terminations.numpy()
     if isinstance(matrix, np.ndarray):
@@ -127,15 +128,14 @@ def mdp_row(name: str, mdp: TabularMDP) -> Row:
         build = partial(DiscreteDP, np.append(rewards, 0), padded, DISCOUNT, *pairs)
     build().solve("mpi", max_iter=1)  # Compile.
 
-    def peer(method: str, epsilon: float) -> np.ndarray:
+    def peer(method: str) -> np.ndarray:
         return build().solve(method, epsilon=epsilon, max_iter=50 if method == "pi" else 5000).v[:n]
 
     def ours() -> Any:
         return TabularMDP(matrix, rewards, ends).solve(DISCOUNT).values
 
-    # QuantEcon keeps its default error bound of 1e-3, where ours is 1e-9 of the largest value.
     methods = ("mpi", "vi", "pi") if n < 1000 else ("mpi", "pi") if n == 1000 else ("mpi",)
-    return f"MDP, {name}", ours, {f"QuantEcon {m}": partial(peer, m, 1e-3) for m in methods}
+    return f"MDP, {name}", ours, {f"QuantEcon {m}": partial(peer, m) for m in methods}
 
 
 def mdps(rng: np.random.Generator) -> Iterator[Row]:
@@ -148,7 +148,9 @@ def mdps(rng: np.random.Generator) -> Iterator[Row]:
         mdp = TabularMDP(random_rows(rng, 4 * n, n, 5), rng.normal(size=(n, 4)))
         yield mdp_row(f"random sparse {n:,} × 4", mdp)
     for side in (100, 300):
-        yield mdp_row(f"slippery maze {side} × {side}", slippery_maze(rng, side))
+        maze = slippery_maze(rng, side)
+        yield mdp_row(f"slippery maze {side} × {side}", maze)
+    yield mdp_row("the same at equal error bounds", maze, epsilon=1e-9)
 
 
 def difference(ours: Any, theirs: Any) -> float:

@@ -21,7 +21,7 @@ from voi_torch.chains.elimination import (
     solve_dense,
     without_loops,
 )
-from voi_torch.chains.linear import bicgstab, entry_rows, steps_worth_a_factorization
+from voi_torch.chains.linear import Envelope, bicgstab, entry_rows
 from voi_torch.chains.structure import find_classes, search_from, sum_to_roots
 
 _DENSE_STATES = 200
@@ -43,17 +43,16 @@ def solve_sparse(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray:
         return np.ones(n)
     if (mass := _solve_reversible(rates, roots)) is not None:
         return mass
+    if rates.nnz <= 2 * n and (mass := _solve_around_paths(rates, roots)) is not None:
+        return mass
     mass, trusted = iterate(rates, roots, _QUICK_STEPS)
     if trusted:
         return mass
-    factor_steps = steps_worth_a_factorization(rates)
-    if factor_steps > _CHEAP_FACTOR_STEPS:
-        core, kept, extend = censor(rates, only_cheap=True)
-        if len(kept) < 0.99 * n:
-            with np.errstate(divide="ignore"):
-                logs = np.log(solve_sparse(core, _roots_of(roots[kept])))
-            return normalise_logs(extend(logs), roots)
-        steps = min(factor_steps, _MAX_STEPS)
+    envelope = Envelope(rates)
+    if envelope.steps > _CHEAP_FACTOR_STEPS:
+        if (exact := _solve_around_paths(rates, roots)) is not None:
+            return exact
+        steps = min(envelope.steps, _MAX_STEPS)
         blocks = _find_blocks(rates)
         if blocks.max() + 1 > np.count_nonzero(roots == np.arange(n)):
             mass, trusted = _aggregate_and_iterate(rates, roots, blocks, steps)
@@ -61,7 +60,7 @@ def solve_sparse(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray:
             mass, trusted = iterate(rates, roots, steps, mass)
         if trusted:
             return mass
-        if factor_steps * rates.nnz > _MAX_FACTOR_WORK:
+        if envelope.steps * rates.nnz > _MAX_FACTOR_WORK:
             warnings.warn(
                 "The chain mixes too slowly to iterate and is too entangled to factorise, so its "
                 "stationary distribution is approximate.",
@@ -75,8 +74,18 @@ def solve_sparse(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray:
     best = np.arange(n)
     candidates = (mass == heaviest.take(roots)).nonzero()[0]
     best[roots[candidates]] = candidates
-    exact = solve_by_lu(rates, best.take(roots))
+    exact = solve_by_lu(rates, best.take(roots), envelope)
     return solve_by_gth(rates, roots) if exact is None else exact
+
+
+def _solve_around_paths(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray | None:
+    """Eliminate the states on paths and trees, if there are many, and solve for the rest."""
+    core, kept, extend = censor(rates, only_cheap=True)
+    if len(kept) > 0.99 * len(roots):
+        return None
+    with np.errstate(divide="ignore"):
+        logs = np.log(solve_sparse(core, _roots_of(roots[kept])))
+    return normalise_logs(extend(logs), roots)
 
 
 def _roots_of(labels: np.ndarray) -> np.ndarray:
@@ -156,6 +165,36 @@ class _Flows:
         return normalise(np.maximum(flow, 1e-300) * self.stay, self.roots)
 
 
+def _uneven(n: int) -> np.ndarray:
+    """Return a start that gives every set of states a clearly wrong share."""
+    return 1 / (np.random.default_rng(0).random(n) + 1e-3)
+
+
+def follow_powers(chain: sp.csr_array | np.ndarray) -> np.ndarray | None:
+    """Return the limit of a chain's powers if they reach one quickly, positive everywhere.
+
+    Such a chain is primitive, so this needs no look at its graph. Others cost a few products.
+    """
+    n, inflow = chain.shape[0], chain.T
+
+    def converge(x: np.ndarray, goal: np.ndarray | None, tolerance: float) -> np.ndarray | None:
+        error, step = np.inf, 0
+        while error > tolerance:
+            before, x, last, step = x, inflow @ x, error, step + 1
+            x /= x.sum()
+            if not x.min() > 1e-200:
+                return None
+            relative = (before if goal is None else goal) / x - 1
+            error = np.sqrt(relative @ relative / n)
+            if step > 2 and error > max(0.6 * last, tolerance):
+                return None
+        return x
+
+    mass = converge(np.full(n, 1 / n), None, 1e-13)
+    # As in ``iterate``, a second start exposes nearly uncoupled parts.
+    return mass if mass is not None and converge(_uneven(n), mass, 1e-6) is not None else None
+
+
 def iterate(
     rates: sp.csr_array | np.ndarray, roots: np.ndarray, steps: int, guess: np.ndarray | None = None
 ) -> tuple[np.ndarray, bool]:
@@ -171,8 +210,7 @@ def iterate(
     mass = flows.mass(flow)
     if not solved:
         return mass, False
-    uneven = 1 / (np.random.default_rng(0).random(n) + 1e-3)
-    flow, solved = flows.settle(uneven, 1e-10 if guess is None else 1e-12, steps)
+    flow, solved = flows.settle(_uneven(n), 1e-10 if guess is None else 1e-12, steps)
     floor = 1e-2 / flows.sizes
     return mass, solved and bool((np.abs(flows.mass(flow) - mass) <= 1e-5 * (mass + floor)).all())
 

@@ -17,7 +17,7 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from voi_torch.chains.linear import entry_rows, factorize
+from voi_torch.chains.linear import Envelope, entry_rows
 
 _TINY = 1e-300
 _PANEL = 64
@@ -98,23 +98,23 @@ def _gth_logs(rates: Tensor) -> Tensor:
     return logs
 
 
-def solve_by_lu(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray | None:
-    """Solve by sparse LU, or return None if that lost accuracy."""
-    n = len(roots)
-    is_root = roots == np.arange(n)
-    others = (~is_root).nonzero()[0]
-    block = rates[others]
-    system = sp.diags_array(block.sum(axis=1), format="csr") - block[:, others]
+def solve_by_lu(rates: sp.csr_array, roots: np.ndarray, envelope: Envelope) -> np.ndarray | None:
+    """Solve as ``solve_dense`` does, by sparse LU, or return None if that lost accuracy."""
+    is_root = (roots == np.arange(len(roots))).astype(np.float64)
+    onward = rates.copy()
+    onward.data *= 1 - is_root.take(rates.indices)
+    outflow = np.where(is_root, 1.0, rates @ np.ones(len(roots)))
     try:
-        factors = factorize(system.T)
+        solve = envelope.factorize(sp.diags_array(outflow, format="csr") - onward)
     except RuntimeError:  # A pivot cancelled to exactly zero.
         return None
-    arrival = factors.solve(block @ is_root, trans="T")
-    mass = np.ones(n)
-    mass[others] = factors.solve((is_root @ rates)[others])
-    if np.abs(arrival - 1).max() <= _lu_tolerance(n) and mass.max() < 1e290:
-        return normalise(mass, roots)
-    return None
+    mass, arrival = solve(is_root, True), solve(rates @ is_root, False)
+    error = np.abs(arrival[is_root == 0] - 1).max()
+    return (
+        normalise(mass, roots)
+        if error <= _lu_tolerance(len(roots)) and mass.max() < 1e290
+        else None
+    )
 
 
 def censor(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -102,34 +102,51 @@ def bicgstab(
                 direction += residual
 
 
-def factorize(matrix: sp.csc_array) -> Any:
-    """Return the LU factors of a diagonally dominant matrix, which needs no row exchanges."""
-    return splu(
-        matrix,
-        permc_spec="MMD_AT_PLUS_A",
-        diag_pivot_thresh=0.0,
-        relax=4,
-        panel_size=4,
-        options={"SymmetricMode": True},
-    )
+class Envelope:
+    """An order of a square matrix's states that keeps its entries near the diagonal.
 
+    The envelope is narrow for rings and grids, and nearly the whole square for expanders, whose
+    factors are dense.
 
-def steps_worth_a_factorization(matrix: sp.csr_array) -> int:
-    """Estimate how many steps of :func:`bicgstab` cost as much as :func:`factorize`.
-
-    The estimate rests on the matrix's envelope: narrow for rings and grids, and nearly the whole
-    square for expanders, whose factors are dense.
+    Attributes:
+        steps: An estimate of how many steps of :func:`bicgstab` cost as much as a factorisation.
     """
-    n = matrix.shape[0]
-    pattern = (matrix + matrix.T + sp.eye_array(n)).tocsr()
-    # A few hubs widen the envelope but add little fill, since they are eliminated last.
-    ordinary = np.diff(pattern.indptr) <= 10 * math.sqrt(n)
-    n_hubs = n - int(ordinary.sum())
-    width = np.zeros(1)
-    if n_hubs < n:
-        pattern = pattern[ordinary][:, ordinary] if n_hubs else pattern
-        rank = np.empty(n - n_hubs, dtype=np.int64)
-        rank[reverse_cuthill_mckee(pattern, symmetric_mode=True)] = np.arange(n - n_hubs)
-        width = rank - np.minimum.reduceat(rank[pattern.indices], pattern.indptr[:-1])
-    work = n * np.square(width + n_hubs, dtype=np.float64).mean()
-    return int(work / (30 * (matrix.nnz + 3 * n)))
+
+    def __init__(self, matrix: sp.csr_array) -> None:
+        n = matrix.shape[0]
+        pattern = (matrix + matrix.T + sp.eye_array(n)).tocsr()
+        # A few hubs widen the envelope but add little fill, since they are eliminated last.
+        is_hub = np.diff(pattern.indptr) > 10 * math.sqrt(n)
+        hubs, others = is_hub.nonzero()[0], (~is_hub).nonzero()[0]
+        width = np.zeros(1)
+        if len(others):
+            pattern = pattern[others][:, others] if len(hubs) else pattern
+            order = reverse_cuthill_mckee(pattern, symmetric_mode=True)
+            rank = np.empty(len(others), dtype=np.int64)
+            rank[order] = np.arange(len(others))
+            width = rank - np.minimum.reduceat(rank[pattern.indices], pattern.indptr[:-1])
+            others = others[order]
+        work = n * np.square(width + len(hubs), dtype=np.float64).mean()
+        self.steps = int(work / (60 * (matrix.nnz + 3 * n)))
+        self._order, self._has_hubs = np.concatenate((others, hubs)), len(hubs) > 0
+
+    def factorize(self, system: sp.csr_array) -> Callable[[np.ndarray, bool], np.ndarray]:
+        """Return ``solve(b, transposed)`` for a diagonally dominant matrix in this envelope."""
+        order = self._order
+        # Minimum degree gives the sparsest factors. It runs twice as fast from this order as from
+        # a shuffled one, but takes quadratic time over a hub.
+        factors = splu(
+            system[order][:, order].T,
+            permc_spec="COLAMD" if self._has_hubs else "MMD_AT_PLUS_A",
+            diag_pivot_thresh=0.0,
+            relax=2,
+            panel_size=2,
+            options={"SymmetricMode": True},
+        )
+
+        def solve(b: np.ndarray, transposed: bool) -> np.ndarray:
+            x = np.empty(len(order))
+            x[order] = factors.solve(b.take(order), trans="N" if transposed else "T")
+            return x
+
+        return solve

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
-from voi_torch.chains.balance import iterate, solve_sparse
+from voi_torch.chains.balance import follow_powers, iterate, solve_sparse
 from voi_torch.chains.elimination import normalise, solve_dense
-from voi_torch.chains.linear import entry_rows
+from voi_torch.chains.linear import Csr, entry_rows
 from voi_torch.chains.rows import DenseRows, Rows, membership
 from voi_torch.chains.structure import find_classes, plainly_irreducible
 from voi_torch.chains.validation import read_transitions
 
+_POWERS_FROM = 180
 _ITERATE_FROM = 500  # Below this many states, dense LU costs less than iterating.
 
 
@@ -40,11 +41,15 @@ class Occupancy(NamedTuple):
 def occupancy(rows: Rows) -> Occupancy:
     """Solve all the classes of all the chains at once."""
     batch, n, _ = rows.shape
-    large = isinstance(rows, DenseRows) and n >= _ITERATE_FROM
+    rows = rows.to(torch.float64)
+    roots = torch.zeros(batch, n, dtype=torch.int64, device=rows.device)
+    if batch == 1 and n >= _POWERS_FROM and rows.device.type == "cpu":
+        chain = rows.values[0].numpy() if isinstance(rows, DenseRows) else _view(rows)
+        if (mass := follow_powers(chain)) is not None:
+            return Occupancy(torch.from_numpy(mass).unsqueeze(0), roots, roots == 0)
     if plainly_irreducible(rows):
-        roots = torch.zeros(batch, n, dtype=torch.int64, device=rows.device)
-        return Occupancy(_solve_dense(rows.values.double(), roots), roots, roots == 0)
-    graph = rows.to_scipy().astype(np.float64, copy=False)
+        return Occupancy(_solve_dense(rows.values, roots), roots, roots == 0)
+    graph = rows.to_scipy()
     first, is_closed = find_classes(graph)
     if not is_closed.all():
         leaders = is_closed.reshape(batch, n).argmin(axis=1) + np.arange(batch) * n
@@ -52,10 +57,10 @@ def occupancy(rows: Rows) -> Occupancy:
     roots, closed = (
         torch.from_numpy(x).to(rows.device).view(batch, n) for x in (first % n, is_closed)
     )
-    if not isinstance(rows, DenseRows) or (large and graph.nnz < 0.05 * batch * n * n):
+    if not isinstance(rows, DenseRows) or (n >= _ITERATE_FROM and graph.nnz < 0.05 * batch * n * n):
         within = torch.from_numpy(_sparse_occupancy(graph, first, is_closed, n))
         return Occupancy(within.to(rows.device).view(batch, n), roots, closed)
-    rates = rows.values.double()
+    rates = rows.values
     if is_closed.all():
         return Occupancy(_solve_dense(rates, roots), roots, closed)
     # Send what leaves the transient states to an extra state that restarts them uniformly. The
@@ -71,6 +76,13 @@ def occupancy(rows: Rows) -> Occupancy:
     with_restart = torch.nn.functional.pad(roots.masked_fill(~closed, n), (0, 1), value=n)
     result = Occupancy(_solve_dense(padded, with_restart)[:, :n], roots, closed)
     return result._replace(within=result.within / result.class_totals(result.within))
+
+
+def _view(rows: Any) -> sp.csr_array:
+    """Return sparse rows as a SciPy matrix that shares their memory."""
+    return Csr(
+        rows.indptr.numpy(), rows.indices.numpy(), rows.values.numpy(), rows.shape[2]
+    ).to_scipy()
 
 
 def _solve_dense(rates: Tensor, roots: Tensor) -> Tensor:
@@ -110,6 +122,8 @@ def _sparse_occupancy(
 def long_run(rows: Rows) -> Tensor:
     """Return the long-run distribution from a uniform start, ``[B, n]``, in the rows' dtype."""
     found = occupancy(rows)
+    if not found.roots.any():
+        return found.within.to(rows.dtype)
     arrivals = found.closed.double()
     if not found.closed.all():
         visits = found.within.clamp(min=1e-200) * ~found.closed

@@ -11,36 +11,39 @@ from collections.abc import Callable
 import numpy as np
 import scipy.sparse as sp
 
-from voi_torch.chains.linear import (
-    Csr,
-    bicgstab,
-    entry_rows,
-    factorize,
-    steps_worth_a_factorization,
-)
+from voi_torch.chains.linear import Csr, Envelope, bicgstab, entry_rows
 
 Matrix = Csr | np.ndarray
 
 _ROUNDING = 16 * np.finfo(np.float64).eps
 _DIRECT_STATES = 64  # Up to here one dense solve costs less than a few sweeps.
+_SMALL_STATES = 800  # Up to here a round's overhead is worth many backups.
 _MAX_ROUNDS = 100_000
 
 
-def _backup(matrix: Matrix, rewards: np.ndarray, discount: float, values: np.ndarray) -> np.ndarray:
+def _look_ahead(
+    matrix: Matrix, rewards: np.ndarray, discount: float, values: np.ndarray
+) -> np.ndarray:
     """Return ``rewards + discount * matrix @ values``."""
     if isinstance(matrix, Csr):
         return matrix.add_product(discount * values, rewards.copy())
     return rewards + matrix @ (discount * values)
 
 
-def _best(q: np.ndarray, n_actions: int) -> np.ndarray:
-    """Return each state's largest action value. NumPy is slow to reduce a short last axis."""
-    if n_actions > 16:
-        return q.reshape(-1, n_actions).max(axis=1)
-    best = q[::n_actions].copy()
-    for action in range(1, n_actions):
-        np.maximum(best, q[action::n_actions], out=best)
-    return best
+def _back_up(
+    matrix: Matrix, rewards: np.ndarray, discount: float, values: np.ndarray, times: int
+) -> np.ndarray:
+    """Run steps of value iteration."""
+    n_actions = rewards.shape[1]
+    for _ in range(times):
+        q = _look_ahead(matrix, rewards.ravel(), discount, values)
+        if n_actions > 16:
+            values = q.reshape(-1, n_actions).max(axis=1)
+            continue
+        values = q[::n_actions].copy()  # NumPy is slow to reduce a short last axis.
+        for action in range(1, n_actions):
+            np.maximum(values, q[action::n_actions], out=values)
+    return values
 
 
 def _is_deterministic(matrix: Csr) -> bool:
@@ -158,7 +161,7 @@ class Evaluator:
         """Repeat the backup for as long as that converges quickly."""
         allowed = math.inf
         while True:
-            updated = _backup(chain, rewards, self.discount, values)
+            updated = _look_ahead(chain, rewards, self.discount, values)
             change, values = updated - values, updated
             low, high = change.min(), change.max()
             size = max(high, -low) if self.terminates else (high - low) / 2
@@ -201,7 +204,7 @@ class Evaluator:
                 ordered, solved = bicgstab(*system, ordered, tolerance, 30)
             if not solved:
                 if self.krylov_steps is None:
-                    self.krylov_steps = steps_worth_a_factorization(chain.to_scipy())
+                    self.krylov_steps = Envelope(chain.to_scipy()).steps
                 ordered, solved = bicgstab(*system, ordered, tolerance, 30 + self.krylov_steps)
             if not solved:
                 return self._directly(chain, rewards)
@@ -213,8 +216,9 @@ class Evaluator:
         n = len(rewards)
         if isinstance(chain, Csr):
             if n > _DIRECT_STATES:
-                system = sp.eye_array(n, format="csr") - self.discount * chain.to_scipy()
-                return factorize(system.T).solve(rewards, trans="T")
+                matrix = chain.to_scipy()
+                system = sp.eye_array(n, format="csr") - self.discount * matrix
+                return Envelope(matrix).factorize(system)(rewards, False)
             cells = entry_rows(chain) * n + chain.indices
             chain = np.bincount(cells, chain.data, n * n).reshape(n, n)
         return np.linalg.solve(np.eye(n) - self.discount * chain, rewards)
@@ -235,7 +239,7 @@ def evaluate_chain(
     evaluate, values = Evaluator(discount, terminates), rewards
     for _ in range(10):
         limit = _residual_limit(values, discount, tolerance)
-        residual = np.abs(_backup(chain, rewards, discount, values) - values).max()
+        residual = np.abs(_look_ahead(chain, rewards, discount, values) - values).max()
         if residual <= limit:
             break
         # The size of the values sets the limit, and only a rough pass reveals it.
@@ -261,7 +265,10 @@ def optimal_q_values(
     if isinstance(matrix, Csr) and _is_deterministic(matrix):
         burst = _back_up_deterministic(matrix, rewards, discount)
         values = burst(values)
-    q = _backup(matrix, flat, discount, values) if values.any() else flat.copy()
+    elif start is None and terminates and isinstance(matrix, Csr) and n <= _SMALL_STATES:
+        values = _back_up(matrix, rewards, discount, values, 16)
+    q = _look_ahead(matrix, flat, discount, values) if values.any() else flat.copy()
+    chain: Matrix | None = None
     policy, least, stalls = None, math.inf, 0
     for _ in range(_MAX_ROUNDS):
         greedy = q.reshape(n, n_actions).argmax(axis=1) + first
@@ -271,18 +278,25 @@ def optimal_q_values(
         if residual <= limit:
             return q.reshape(n, n_actions)
         settled = policy is not None and (best - q.take(policy)).max() <= limit / 2
-        if not settled:
+        rough = not settled
+        if rough:
+            if isinstance(matrix, Csr):
+                chain = matrix.take(greedy)
+            elif isinstance(chain, np.ndarray):
+                changed = (greedy != policy).nonzero()[0]
+                chain[changed] = matrix[greedy[changed]]
+                rough = len(changed) > n / 4  # Another round would cost more than precision does.
+            else:
+                chain = matrix.take(greedy, axis=0)
             policy = greedy
-        assert policy is not None
+        assert policy is not None and chain is not None
         stalls = 0 if residual < 0.5 * least else stalls + 1
         least = min(least, residual)
-        chain = matrix.take(policy) if isinstance(matrix, Csr) else matrix.take(policy, axis=0)
-        target = limit / 4 if settled else max(limit / 4, 0.02 * residual)
+        target = max(limit / 4, 0.02 * residual * rough)
         values = evaluate(chain, flat.take(policy), best, target, settled or stalls % 8 == 7)
         if burst is not None and not settled:
             values = burst(values)
         elif not (evaluate.mixes_fast or settled):
-            for _ in range(2):
-                values = _best(_backup(matrix, flat, discount, values), n_actions)
-        q = _backup(matrix, flat, discount, values)
+            values = _back_up(matrix, rewards, discount, values, 2)
+        q = _look_ahead(matrix, flat, discount, values)
     raise RuntimeError("Policy iteration did not converge. Lower the discount.")
