@@ -35,6 +35,15 @@ def test_the_terminal_observation_is_mapped():
     assert moves(env.abstraction) == {(0, 1): 1, (1, 2): 1}
 
 
+def test_set_attr_freezes_through_outer_wrappers():
+    env = VecMonitor(VecAggregateObservation(DummyVecEnv([Line]), warmup_steps=0))
+    env.reset()
+    env.set_attr("frozen", True)
+    env.step(ZERO)
+
+    assert env.frozen and env.abstraction.steps == 0
+
+
 def test_one_trajectory_gives_the_same_counts_and_ids_through_all_wrappers():
     actions = np.random.default_rng(0).integers(2, size=(700, 1))
     one = AggregateObservation(Witness(), warmup_steps=0)

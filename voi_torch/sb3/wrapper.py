@@ -10,7 +10,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from voi_torch.sb3.replay import ReplayRelabeller
-from voi_torch.wrappers.batched import BatchedCore
+from voi_torch.wrappers.batched import BatchedCore, Departure
 from voi_torch.wrappers.core import GROUND_STATE, Options
 from voi_torch.wrappers.warmup import VectorStep
 
@@ -28,7 +28,7 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
     """
 
     _relabeller: ReplayRelabeller | None = None
-    _departure: tuple[np.ndarray, np.ndarray] | None = None
+    _departure: Departure | None = None
     _origins: np.ndarray | None = None
 
     def __init__(
@@ -49,7 +49,7 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
         self._relabeller = ReplayRelabeller.of_caller(self) or self._relabeller
         self._start(self.unwrapped._seeds, None)
         self._states = None
-        return self._emit(self._see_reset(self.venv.reset()))
+        return self._see_reset(self.venv.reset())[0]
 
     def step_async(self, actions: np.ndarray) -> None:
         self._origins = self._states
@@ -60,17 +60,26 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
         """Count the step, and return groups. Each info has the ground state that it led to."""
         observations, rewards, dones, infos = self.venv.step_wait()
         step = _read_step(observations, rewards, dones, infos)
-        states, successors = self._see_step(self._departure, step)
+        emitted, _, successors = self._see_step(self._departure, step)
         infos = [
             {**info, GROUND_STATE: state}
             for info, state in zip(infos, successors.tolist(), strict=True)
         ]
         if ended := list(step.finals):
-            for i, emitted in zip(ended, self._emit(successors[ended]), strict=True):
-                infos[i]["terminal_observation"] = emitted
+            for i, final in zip(ended, self._emit(successors[ended]), strict=True):
+                infos[i]["terminal_observation"] = final
         if self._relabeller is not None and self._origins is not None:
             self._relabeller.follow(self._origins, successors, self.abstraction.version, self._emit)
-        return self._emit(states), rewards, dones, infos
+        return emitted, rewards, dones, infos
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        """Set an attribute of the environments, except ``frozen``, which is this wrapper's."""
+        if attr_name != "frozen":
+            self.venv.set_attr(attr_name, value, indices)
+        elif indices is None:
+            self.frozen = value
+        else:
+            raise ValueError("The environments are frozen all together. Leave indices out.")
 
     def close(self) -> None:
         """Close the environments, and the log if this wrapper opened it."""

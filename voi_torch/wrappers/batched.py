@@ -4,8 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from voi_torch.mdp.steps import MAX_REWARD, STEP, read_indices, read_steps
 from voi_torch.wrappers.core import WrapperCore
 from voi_torch.wrappers.warmup import VectorStep
+
+Departure = tuple[np.ndarray, np.ndarray]
 
 
 class BatchedCore(WrapperCore):
@@ -14,11 +17,14 @@ class BatchedCore(WrapperCore):
     # Where the next transitions start, or None if that is not known.
     _states: np.ndarray | None = None
 
-    def _see_reset(self, observations: Any) -> np.ndarray:
-        self._states = self._encode_batch(observations)
-        return self._states
+    def _see_reset(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return what to emit for these observations, and their states."""
+        states = self._encode_batch(observations)
+        emitted = self._emit(states)  # This also checks what a user's encoder returned.
+        self._states = states
+        return emitted, states
 
-    def _before_step(self, actions: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    def _before_step(self, actions: Any) -> Departure | None:
         """Return the states and actions to count, having refused a bad action."""
         states, departure = self._states, None
         if states is not None and not self._frozen and self._abstraction.training:
@@ -27,23 +33,35 @@ class BatchedCore(WrapperCore):
         return departure
 
     def _see_step(
-        self, departure: tuple[np.ndarray, np.ndarray] | None, step: VectorStep
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Count a step. Return the states that come next, and the states that it led to.
+        self, departure: Departure | None, step: VectorStep
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Count a step. Return what to emit, its states, and the states that the step led to.
 
-        The two differ for an environment that ended its episode and has already restarted.
+        The last two differ for an environment that ended its episode and has already restarted.
         """
-        successors = states = self._encode_batch(step.observations)
+        abstraction = self._abstraction
+        emitted, states = self._see_reset(step.observations)
+        successors = states
         if step.finals:
             successors = states.copy()
-            for i, final in step.finals.items():
-                successors[i] = self._encode(final)
-        self._states = states
+            successors[list(step.finals)] = [self._encode(one) for one in step.finals.values()]
+            read_indices(successors, "state", abstraction.n_states)
         if departure is not None:
-            columns = (*departure, step.rewards, successors, step.terminated, step.truncated)
-            if step.real is None:
-                self._abstraction.record_batch(*columns)
-            else:
-                real = step.real
-                self._abstraction.record_batch(*[column[real] for column in columns])
-        return states, successors
+            version = abstraction.version
+            abstraction.record_steps(self._pack(*departure, successors, step))
+            if abstraction.version != version:
+                emitted = self._emit(states)
+        return emitted, states, successors
+
+    def _pack(
+        self, states: np.ndarray, actions: np.ndarray, successors: np.ndarray, step: VectorStep
+    ) -> np.ndarray:
+        """Return the true transitions as ``read_steps`` would, without checking indices again."""
+        batch = np.empty(len(states), STEP)
+        batch["state"], batch["action"], batch["next_state"] = states, actions, successors
+        batch["terminated"], batch["truncated"] = step.terminated, step.truncated
+        batch["reward"] = step.rewards
+        if np.count_nonzero(np.abs(batch["reward"]) < MAX_REWARD) < len(batch):
+            limits = self._abstraction.n_states, self._abstraction.n_actions
+            read_steps(states, actions, batch["reward"], successors, None, None, *limits)  # Raises.
+        return batch if step.real is None else batch.compress(step.real)

@@ -14,6 +14,8 @@ from voi_torch.wrappers.core import GROUND_STATE, Options
 
 __all__ = ["AggregateObservation"]
 
+_HAS_GROUND_STATE = f"_{GROUND_STATE}"
+
 
 class AggregateObservation(BatchedCore, VectorWrapper):
     """Replace the observations of many environments by group ids from one shared abstraction.
@@ -56,18 +58,18 @@ class AggregateObservation(BatchedCore, VectorWrapper):
         self._start(seed, options)
         self._states = None
         observations, info = self._tracker.reset(seed, options)
-        states = self._see_reset(observations)
-        return self._emit(states), _with_states(info, states, self._everyone)
+        emitted, states = self._see_reset(observations)
+        return emitted, _with_states(info, states, self._everyone)
 
     def step(self, actions: Any) -> tuple[np.ndarray, Any, Any, Any, dict[str, Any]]:
         """Step all environments, count the true transitions, and return their groups."""
         departure = self._before_step(actions)
         step, info = self._tracker.step(actions)
-        states, successors = self._see_step(departure, step)
+        emitted, states, successors = self._see_step(departure, step)
         info = _with_states(info, states, self._everyone)
         if step.finals:
             self._map_finals(info, list(step.finals), successors)
-        return self._emit(states), step.rewards, step.terminated, step.truncated, info
+        return emitted, step.rewards, step.terminated, step.truncated, info
 
     def close(self, **kwargs: Any) -> None:
         """Close the environments, and the log if this wrapper opened it."""
@@ -78,8 +80,8 @@ class AggregateObservation(BatchedCore, VectorWrapper):
         mask = np.zeros(len(successors), dtype=bool)
         mask[ended] = True
         finals = np.full(len(successors), None, dtype=object)
-        for i, emitted in zip(ended, self._emit(successors[ended]), strict=True):
-            finals[i] = emitted
+        for i, final in zip(ended, self._emit(successors[ended]), strict=True):
+            finals[i] = final
         info["final_obs"] = finals
         info.setdefault("_final_obs", mask.copy())
         if isinstance(info.get("final_info"), dict):
@@ -92,4 +94,4 @@ class AggregateObservation(BatchedCore, VectorWrapper):
 
 
 def _with_states(info: dict[str, Any], states: np.ndarray, mask: np.ndarray) -> dict[str, Any]:
-    return {**info, GROUND_STATE: states.copy(), f"_{GROUND_STATE}": mask.copy()}
+    return {**info, GROUND_STATE: states.copy(), _HAS_GROUND_STATE: mask.copy()}
