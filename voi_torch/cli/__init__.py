@@ -1,5 +1,6 @@
 """The ``voi-torch`` command."""
 
+import re
 import sys
 from collections.abc import Sequence
 
@@ -16,7 +17,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         print(job.run(settings))
     except (ValueError, TypeError, RuntimeError, OSError, gym.error.Error) as error:
-        print(f"voi-torch: error: {error}", file=sys.stderr)
+        # The library's messages name keyword arguments, which are flags here.
+        message = re.sub(r"\b(action|max)_(bins|states)=", r"--\1-\2 ", str(error))
+        print(f"voi-torch: error: {message}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("voi-torch: interrupted", file=sys.stderr)

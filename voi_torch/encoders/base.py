@@ -24,10 +24,12 @@ class Encoder(nn.Module):
     Attributes:
         n_states: The number of ground states, or an upper limit on it.
         adaptive: Whether a warm-up from no data may move the cells, with ``fit``.
+        continuous: Whether states are cells of a continuous space.
     """
 
     n_states: int
     adaptive: bool = False
+    continuous: bool = False
 
     @property
     def fixed(self) -> bool:

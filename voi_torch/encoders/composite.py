@@ -33,6 +33,7 @@ class CompositeEncoder(Encoder):
         super().__init__()
         self._parts = [(list(paths), encoder) for paths, encoder in parts]
         self.encoders = nn.ModuleList(encoder for _, encoder in parts)
+        self.continuous = any(encoder.continuous for _, encoder in parts)
         sizes = [encoder.n_states for _, encoder in parts]
         self.n_states = math.prod(sizes)
         self.lookup: ArrayLookupEncoder | None = None

@@ -21,6 +21,7 @@ class ContinuousEncoder(Encoder):
     beyond the cells fall in the outermost ones.
     """
 
+    continuous = True
     _kind: str
     _saved: tuple[str, ...]
 
@@ -95,4 +96,4 @@ class ContinuousEncoder(Encoder):
 
 def affordable_cells(limit: int, n_observations: int) -> int:
     """Return how many cells to fit: with more, each has too few steps to tell actions apart."""
-    return min(limit, max(16, n_observations // 50))
+    return min(limit, max(64, n_observations // 50))

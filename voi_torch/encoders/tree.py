@@ -21,7 +21,7 @@ class TreeEncoder(ContinuousEncoder):
 
     Cuts lie on a fine lattice, and a table gives the box of each lattice point, so encoding
     costs no more than it does for a grid. A fit makes at most one cell for every 50
-    observations, or 16 if that is more.
+    observations, or 64 if that is more.
 
     Args:
         low: Lower limits of the grid that serves until the cells are fitted. At most 8 axes.
@@ -85,7 +85,8 @@ def _grow(points: np.ndarray, resolution: int, n_cells: int) -> np.ndarray:
         spread = np.array(
             [np.bincount(cells, x * x) - np.bincount(cells, x) ** 2 / counts for x in standard]
         )
-        axes, gains = spread.argmax(axis=0), spread.max(axis=0)
+        # Favouring busy boxes beyond their share of the spread sharpens the planner's own path.
+        axes, gains = spread.argmax(axis=0), spread.max(axis=0) * np.sqrt(counts)
         along = points[axes[cells], np.arange(n_points)]
         first, last = np.full(n, resolution), np.zeros(n, dtype=np.int64)
         np.minimum.at(first, cells, along)

@@ -3,7 +3,8 @@
 import random
 
 _ENDINGS_NEEDED = 5
-_LONGEST_HOLD = 50
+_LONGEST_HOLD = 25
+_TAIL_INDEX = 0.6
 
 
 class Wanderer:
@@ -25,7 +26,7 @@ class Wanderer:
         """Return the next action for one of the environments."""
         queue = self._queues.setdefault(environment, [])
         if not queue:
-            hold = int(min(self._rng.paretovariate(0.4), _LONGEST_HOLD))
+            hold = int(min(self._rng.paretovariate(_TAIL_INDEX), _LONGEST_HOLD))
             queue += [self._rng.randrange(self._n_actions)] * hold
         return queue.pop()
 
