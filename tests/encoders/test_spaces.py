@@ -114,12 +114,14 @@ def test_a_function_may_return_a_state_or_any_key():
     by_key = make_encoder(REAL, lambda x: (x[0] > 0, "text"))
     by_state = FunctionEncoder(lambda x: int(x[0]), n_states=2)
 
-    assert by_key.encode_batch(np.array([[1.0], [-1.0], [2.0]])).tolist() == [1, 2, 1]
+    assert by_key.encode_batch(np.outer([1, -1, 0.5], [1, 0, 0])).tolist() == [1, 2, 1]
     assert by_state.encode([1.5]) == 1
     with pytest.raises(ValueError, match=r"gave 2 for observation \[2.5\]"):
         by_state.encode([2.5])
     with pytest.raises(ValueError, match="NaN"):
-        make_encoder(REAL, np.round).encode(np.array([np.nan]))
+        make_encoder(REAL, lambda x: x[0] > 0).encode(np.array([np.nan, 0, 0]))
+    with pytest.raises(ValueError, match="NaN"):
+        FunctionEncoder(np.round).encode(np.array([np.nan]))
 
 
 def test_unsupported_spaces_and_encoders_name_the_way_out():

@@ -30,3 +30,23 @@ def stack(observations: Sequence[Any]) -> Any:
 def detach(observation: Any) -> Any:
     """Return a copy that an environment which reuses its buffers cannot overwrite."""
     return observation.copy() if type(observation) is np.ndarray else copy.deepcopy(observation)
+
+
+class Repeated:
+    """Columns ``[entries, 1]``, repeated to the width of the batches that they are used with.
+
+    On a vector step's small arrays, broadcasting costs NumPy more than the arithmetic does.
+    """
+
+    def __init__(self, *columns: np.ndarray) -> None:
+        self._columns = self._repeated = columns
+
+    def like(self, batch: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return operands for ``batch``, ``[entries, width]``."""
+        repeated = self._repeated
+        if repeated[0].shape != batch.shape:
+            if batch.shape[1] == 1 or batch.size > 16_384:
+                return self._columns
+            repeated = tuple(column.repeat(batch.shape[1], axis=1) for column in self._columns)
+            self._repeated = repeated
+        return repeated

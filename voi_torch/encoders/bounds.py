@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from voi_torch.encoders.base import describe
+from voi_torch.encoders.batches import Repeated
 
 
 class Bounds:
@@ -31,6 +32,7 @@ class Bounds:
             largest = np.finfo(np.float64).max
             self._lowest = np.maximum(self._lowest - 1e-6 * np.abs(self._lowest), -largest)
             self._highest = np.minimum(self._highest + 1e-6 * np.abs(self._highest), largest)
+        self._operands = Repeated(self._lowest, self._highest)
 
     def values(self, value: Any) -> list[float]:
         """Return a few checked real entries as Python numbers, sooner than ``check`` can."""
@@ -98,8 +100,9 @@ class Bounds:
         )
 
     def _inside(self, columns: np.ndarray) -> np.ndarray:
-        inside = columns >= self._lowest
-        inside &= columns <= self._highest
+        lowest, highest = self._operands.like(columns)
+        inside = columns >= lowest
+        inside &= columns <= highest
         if self.whole and columns.dtype.kind == "f":
             inside &= columns == np.floor(columns)
         return inside

@@ -29,7 +29,9 @@ class ContinuousEncoder(Encoder):
         super().__init__()
         lows, highs = (np.array(side, dtype=np.float64) for side in np.broadcast_arrays(low, high))
         if not lows.size or not (lows <= highs).all():
-            raise ValueError(f"Each low must be a number up to its high, but got {low} and {high}.")
+            raise ValueError(
+                f"Each low must be a number up to its high, but got {lows} and {highs}."
+            )
         self.restrict(np.full(lows.shape, -np.inf), np.full(lows.shape, np.inf))
         lows, highs = lows.ravel(), highs.ravel()
         has_low, has_high = lows > -_UNBOUNDED, highs < _UNBOUNDED

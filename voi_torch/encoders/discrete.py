@@ -80,7 +80,8 @@ class DiscreteEncoder(MultiDiscreteEncoder):
         if array.dtype.kind == "i" and len(array):
             states = np.subtract(array, self.start, dtype=np.int64)
             # Read as unsigned, a negative state is huge, so one pass checks both ends.
-            if np.maximum.reduce(states.view(np.uint64)) < self.n_states:
+            unsigned = states.view(np.uint64)
+            if unsigned.item(unsigned.argmax()) < self.n_states:
                 return states
         return super().encode_batch(array)
 

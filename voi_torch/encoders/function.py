@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from voi_torch.encoders.base import MAX_STATES, Encoder, describe
+from voi_torch.encoders.bounds import Bounds
 from voi_torch.encoders.discrete import DiscreteEncoder
 from voi_torch.encoders.lookup import LookupEncoder
 
@@ -17,6 +18,9 @@ class FunctionEncoder(Encoder):
             Otherwise it may return any number, string, array or tuple, and these are numbered
             as they appear.
         max_states: The limit on distinct values when ``n_states`` is not given.
+
+    Attributes:
+        bounds: If set, observations outside them are refused before the function sees them.
     """
 
     def __init__(
@@ -34,12 +38,15 @@ class FunctionEncoder(Encoder):
             else DiscreteEncoder(n_states, noun="State")
         )
         self.n_states = self.numbering.n_states
+        self.bounds: Bounds | None = None
 
     @property
     def fixed(self) -> bool:
         return self.numbering.fixed
 
     def encode(self, observation: Any) -> int:
+        if self.bounds is not None:
+            self.bounds.check(observation)
         value = self.function(observation)
         try:
             return self.numbering.encode(value)

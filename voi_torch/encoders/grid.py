@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voi_torch.encoders.base import positive_int
+from voi_torch.encoders.batches import Repeated
 from voi_torch.encoders.continuous import ContinuousEncoder
 from voi_torch.encoders.discrete import row_major_strides
 
@@ -88,8 +89,8 @@ class Lattice:
     def __init__(self, low: np.ndarray, high: np.ndarray, bins: list[int]) -> None:
         scale = bins / np.maximum(high - low, 1e-30)
         self._axes = list(zip(low.tolist(), scale.tolist(), bins, strict=True))
-        self._low, self._scale = low[:, None], scale[:, None]
-        self._last = np.array(bins, dtype=np.float64)[:, None] - 1
+        columns = np.array([low, scale, np.zeros_like(low), np.subtract(bins, 1)])[..., None]
+        self._operands = Repeated(*columns)
         self._strides = row_major_strides(bins).astype(np.float64)
 
     def point(self, values: list[float]) -> int:
@@ -102,10 +103,11 @@ class Lattice:
 
     def points(self, columns: np.ndarray) -> np.ndarray:
         """Return ``point`` for each column of ``[axes, batch]``."""
-        at = columns - self._low
-        at *= self._scale
-        np.maximum(at, 0.0, out=at)
-        np.minimum(at, self._last, out=at)
+        low, scale, first, last = self._operands.like(columns)
+        at = columns - low
+        at *= scale
+        np.maximum(at, first, out=at)
+        np.minimum(at, last, out=at)
         return self._strides.dot(np.floor(at, out=at)).astype(np.int64)
 
 

@@ -16,7 +16,7 @@ from voi_torch.mdp.tabular import TabularMDP
 Outcome = tuple[float, int, float, bool]
 
 
-class TabularEnv(gym.Env[int, int]):
+class TabularEnv(gym.Env):
     """Simulate a ``TabularMDP``, such as an abstraction's reduced model.
 
     A step pays the expected reward of its state and action. The model does not say where a

@@ -48,11 +48,9 @@ def make_encoder(
     """
     max_states = positive_int("max_states", max_states)
     if isinstance(encoder, Encoder):
-        if isinstance(encoder, ContinuousEncoder) and isinstance(space, spaces.Box):
-            encoder.restrict(space.low, space.high)
-        return encoder
+        return _restricted(encoder, space)
     if callable(encoder):
-        return FunctionEncoder(encoder, max_states=max_states)
+        return _restricted(FunctionEncoder(encoder, max_states=max_states), space)
     if encoder not in (None, "tree", "grid", "kmeans"):
         raise ValueError(
             f"encoder must be 'tree', 'grid', 'kmeans', an Encoder or a function, not {encoder!r}."
@@ -72,6 +70,17 @@ def make_encoder(
     if not parts:
         raise TypeError(f"Cannot count transitions over {space}: it is empty.")
     return parts[0][1] if parts[0][0] == [()] else CompositeEncoder(parts, max_states)
+
+
+def _restricted(encoder: Encoder, space: Space) -> Encoder:
+    """Make the user's encoder refuse what lies outside a space of arrays."""
+    if isinstance(encoder, ContinuousEncoder) and isinstance(space, spaces.Box):
+        encoder.restrict(space.low, space.high)
+    elif isinstance(encoder, FunctionEncoder) and (limits := _integer_limits(space)):
+        encoder.bounds = Bounds(*limits, whole=True)
+    elif isinstance(encoder, FunctionEncoder) and isinstance(space, spaces.Box):
+        encoder.bounds = Bounds(space.low.astype(float), space.high.astype(float), whole=False)
+    return encoder
 
 
 def _leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
@@ -264,4 +273,5 @@ class IgnoredActions(Actions):
 
     def actions(self, indices: np.ndarray) -> Any:
         samples = [self.space.sample() for _ in indices]
-        return concatenate(self.space, samples, create_empty_array(self.space, len(samples)))
+        batch: Any = create_empty_array(self.space, len(samples))
+        return concatenate(self.space, samples, batch)

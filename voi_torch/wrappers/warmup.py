@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import gymnasium as gym
 import numpy as np
 from tqdm.auto import tqdm
 
 from voi_torch.abstraction import StateAbstraction
+from voi_torch.encoders import Encoder
 from voi_torch.encoders.batches import detach, stack, unstack
 from voi_torch.wrappers.spaces import Actions
 from voi_torch.wrappers.wandering import Wanderer
@@ -121,7 +122,7 @@ class _Player:
         self, source: Any, abstraction: StateAbstraction, actions: Actions, seed: int | None
     ) -> None:
         self.source, self.abstraction, self.actions = source, abstraction, actions
-        self.encoder: Any = abstraction.encoder
+        self.encoder = cast(Encoder, abstraction.encoder)
         moving = self.encoder.adaptive and abstraction.steps == 0
         self.history: list[tuple[Any, ...]] | None = [] if moving else None
         self.wanderer = Wanderer(actions.n_actions, int(seed or 0)) if moving else None
