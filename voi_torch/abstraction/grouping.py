@@ -126,7 +126,7 @@ def for_dynamics(
 def soft_rows(model: Model, grouping: Grouping) -> tuple[np.ndarray, np.ndarray]:
     """Return each state's group and those next closest, and its soft assignments to them."""
     labels, problem = grouping.level.labels, grouping.problem
-    if model.decoding is not None and model.decoded:
+    if model.decoding is not None:
         candidates, chances = labels[model.candidates], model.decoding.chances + 1e-12
     else:
         own = torch.from_numpy(labels)[None]

@@ -30,7 +30,7 @@ class StateAbstraction(nn.Module):
     """Learn online which of the ground states ``0 .. n_states - 1`` an agent may treat as one.
 
     Feed it steps with :meth:`record` or :meth:`observe`. It refits whenever they have grown by a
-    fifth, and maps each state to an id below :attr:`n_ids`. ``eval()`` freezes it: no counting
+    fifth, or less often once refits change nothing, and maps each state to an id below :attr:`n_ids`. ``eval()`` freezes it: no counting
     and no scheduled refits. Before the first refit a state's id is its number modulo ``n_ids``.
     After it, an unseen state gets the id that rarely seen states have most often.
 
@@ -133,17 +133,43 @@ class StateAbstraction(nn.Module):
         Each argument is a tensor, an array or a list with one item a step. A step that ends an
         episode leads to that episode's final state, not to the first of the next.
         """
-        if not self.training:
-            return
-        columns = (states, actions, rewards, next_states, terminated, truncated)
-        if self.counts.observe(*columns) >= self._next_refit and self.auto_refit:
+        if self.training:
+            columns = (states, actions, rewards, next_states, terminated, truncated)
+            self._count(read_steps(*columns, self.n_states, self.n_actions), 0)
+
+    def record_batch(
+        self,
+        states: Any,
+        actions: Any,
+        rewards: Any,
+        next_states: Any,
+        terminated: Any = None,
+        truncated: Any = None,
+    ) -> None:
+        """Count one step of many environments, as :meth:`observe` would.
+
+        After the warm-up, refits are at least 250 such calls apart.
+        """
+        if self.training:
+            columns = (states, actions, rewards, next_states, terminated, truncated)
+            self.record_steps(read_steps(*columns, self.n_states, self.n_actions))
+
+    def record_steps(self, batch: np.ndarray) -> None:
+        """Do :meth:`record_batch` for an array of ``STEP`` that is already checked."""
+        if self.training:
+            self._count(batch, _LEAST_INTERVAL * len(batch) * self._fit.ready)
+
+    def _count(self, batch: np.ndarray, least_interval: int) -> None:
+        steps = self.counts.add_steps(batch)
+        if (
+            steps >= self._next_refit
+            and self.auto_refit
+            and steps >= self._fit.steps + least_interval
+        ):
             self._refit(scheduled=True)
         elif self._explorer is not None:
-            batch = read_steps(*columns, self.n_states, self.n_actions)
             for state, action, successor, reward, ended, _ in batch.tolist():
                 self._explorer.learn(state, action, reward, successor, ended)
-
-    record_batch = observe
 
     def _teach(self, *step: Any) -> None:
         assert self._explorer is not None
@@ -257,6 +283,9 @@ class StateAbstraction(nn.Module):
             with plain_tensors():
                 seed = self._settings.seed_at(self.steps)
                 self._explorer = self._current_model().explorer(seed)
+        elif self._explorer.stale:
+            states, experience = self.counts.experience()
+            self._explorer = self._explorer.planned(states, experience)
         return self._explorer.act(state)
 
     @property
@@ -335,7 +364,7 @@ class StateAbstraction(nn.Module):
         return handle
 
     def _install(self, fit: Fit, partition: Partition, **more: Any) -> None:
-        interval = fit.steps // 5
+        interval = fit.steps * min(2 ** min(fit.quiet, 4), 10) // 5
         if self.counts.forgetting is not None:
             interval = min(interval, int(0.2 / (1 - self.counts.forgetting)))
         self._fit: Fit

@@ -8,6 +8,8 @@ from voi_torch.mdp.model import Model
 MAX_STEPS = 1_000_000
 NEW_STATES, NEW_PAIRS, SETTLED = 0.05, 0.01, 0.05
 _TRIES_WITHOUT_REWARD = 200
+SMALL = 3000
+KNOWN_STATES, STRANDED, LENIENT_PAIRS = 0.005, 0.02, 0.15
 
 
 def is_covered(model: Model, batch: int, n_states_before: int, n_pairs_before: int) -> bool:
@@ -23,7 +25,9 @@ def is_covered(model: Model, batch: int, n_states_before: int, n_pairs_before: i
     if batch >= 100:
         new_states = min(new_states, (e.n_states - n_states_before) / batch)
         new_pairs = min(new_pairs, ((e.tries > 0).sum() - n_pairs_before) / batch)
-    return bool(new_states < NEW_STATES and new_pairs < NEW_PAIRS)
+    # An untried action matters less once every state is known, and has a way to a goal.
+    lenient = new_states < KNOWN_STATES and model.plan.stranded < STRANDED
+    return bool(new_states < NEW_STATES and new_pairs < (LENIENT_PAIRS if lenient else NEW_PAIRS))
 
 
 def is_ready(
@@ -36,6 +40,10 @@ def is_ready(
         return True
     if settings.objective == "dynamics":
         return bool(steps >= 5 * (model.experience.tries > 0).sum())
-    if not model.plan.stake:
+    pooled = model.pooled
+    # Chance hides outcomes of pairs that count as tried. In a small model, looking on is cheap.
+    if steps < min(SMALL, 10 * (pooled.branching - 1) * (pooled.tries > 0).sum()):
+        return False
+    if not model.plan.stake or model.plan.idles:
         return False
     return model.loss(np.where(last_policy < 0, model.q_values.argmax(1), last_policy)) < SETTLED

@@ -10,9 +10,11 @@ from voi_torch.abstraction import grouping, readiness
 from voi_torch.abstraction.partition import Partition, carry, inherit_ids, overlap
 from voi_torch.abstraction.report import RefitReport
 from voi_torch.abstraction.settings import Settings
+from voi_torch.mdp import decoding
 from voi_torch.mdp.compression import Compressor
 from voi_torch.mdp.counts import TransitionCounts
 from voi_torch.mdp.dynamics import dynamics_problem
+from voi_torch.mdp.experience import Experience
 from voi_torch.mdp.levels import entropy, measure
 from voi_torch.mdp.model import Model
 
@@ -30,7 +32,9 @@ class Fit:
 
     Attributes:
         states: The states seen, to which ``classes``, ``values`` and ``policy`` belong.
-        classes: The last decoding, or nothing if none was tried.
+        classes: The last decoding, or nothing if the states are not pooled.
+        rejected: The step at which a decoding was last found useless.
+        quiet: How many refits in a row, since the warm-up, found nothing to change.
         accepted: The loss of the groups that the last search chose.
         released: Whether an agent may have learned from the ids.
     """
@@ -44,6 +48,8 @@ class Fit:
     values: np.ndarray = field(default_factory=lambda: np.zeros(0))
     curve: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
     origin: int = NOTHING
+    rejected: int = 0
+    quiet: int = 0
     accepted: float = 0.0
     released: bool = False
     ready: bool = False
@@ -51,19 +57,39 @@ class Fit:
 
 def build_model(
     counts: TransitionCounts, settings: Settings, last: Fit
-) -> tuple[Model, np.ndarray | None]:
-    """Return the model of the counts, and the user's features for its units."""
+) -> tuple[Model, np.ndarray | None, int]:
+    """Return the counts' model, the user's features for its units, and the new ``Fit.rejected``."""
     states, experience = counts.experience()
-    classes = carry(last.states, last.classes, states, -1) if len(last.classes) else None
-    values = None
-    if len(last.values):
-        values = carry(last.states, last.values, states, last.values.mean())
-    seed = settings.seed_at(counts.steps)
-    settled = last.steps == counts.steps
-    model = Model(
-        states, experience, settings.objective, settings.discount, seed, classes, values, settled
+    if not len(states):
+        return Model(states, experience, settings.discount), None, 0
+    seed, settled = settings.seed_at(counts.steps), last.steps == counts.steps
+    found, rejected = None, last.rejected
+    if len(last.classes) or (
+        not settled and _should_decode(experience, settings, last, counts.steps)
+    ):
+        classes = carry(last.states, last.classes, states, -1) if len(last.classes) else None
+        found = decoding.decode(
+            experience, classes, seed, settings.objective != "dynamics", settled
+        )
+        if settings.objective != "decode" and not decoding.helps(experience, found):
+            found, rejected = None, counts.steps
+    values = (
+        carry(last.states, last.values, states, last.values.mean()) if len(last.values) else None
     )
-    return model, grouping.unit_features(model, settings, seed) if len(states) else None
+    model = Model(states, experience, settings.discount, found, values)
+    return model, grouping.unit_features(model, settings, seed), rejected
+
+
+def _should_decode(experience: Experience, settings: Settings, last: Fit, steps: int) -> bool:
+    if settings.objective in ("decode", "compress"):
+        return settings.objective == "decode"
+    if steps < last.rejected * (8 if last.ready else 2):
+        return False
+    return (
+        experience.branching >= 1.5
+        if settings.objective == "dynamics"
+        else decoding.could_help(experience)
+    )
 
 
 def refit(
@@ -83,7 +109,7 @@ def refit(
         scheduled: Whether the schedule asked for this refit, not the user.
     """
     started, seed = time.perf_counter(), settings.seed_at(counts.steps)
-    model, features = build_model(counts, settings, last)
+    model, features, rejected = build_model(counts, settings, last)
     states, visits = model.states, model.experience.visits
     for_control = settings.objective != "dynamics" and model.plan.stake > 0
     n_pairs = int((model.experience.tries > 0).sum())
@@ -102,6 +128,7 @@ def refit(
         policy=model.q_values.argmax(axis=1),
         values=model.plan.values[model.units],
         ready=ready,
+        rejected=rejected,
     )
 
     warming = exploring and scheduled and not ready
@@ -151,6 +178,8 @@ def refit(
         metrics["value_loss"] = (
             Compressor(model.plan, new.n_ids, 1.0).judge(found.level.labels).loss
         )
+    calm = ready and metrics["churn"] < 0.01 and not (for_control and model.plan.idles)
+    fit = replace(fit, quiet=last.quiet + 1 if calm else 0)
     metrics["refit_seconds"] = time.perf_counter() - started
     tensors = torch.from_numpy(shared), torch.from_numpy(fit.curve.copy())
     report = RefitReport(fit.version, fit.steps, metrics, *tensors, states, model.experience, new)

@@ -45,7 +45,7 @@ def _fields(record: Any) -> dict[str, Any]:
 
 def save(learned: Learned, settings: Settings) -> dict[str, Tensor]:
     """Return copies of the state. The names are the same whatever has been learned."""
-    explorer = learned.explorer or Explorer.idle(learned.counts.n_actions)
+    explorer = learned.explorer or Explorer.blank(learned.counts.n_actions)
     head = {
         "format": FORMAT,
         "options": np.array(_options(settings), dtype=np.float64),

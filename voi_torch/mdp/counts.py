@@ -127,7 +127,10 @@ class TransitionCounts:
         the models where episodes start.
         """
         columns = (states, actions, rewards, next_states, terminated, truncated)
-        batch = step_format.read_steps(*columns, self.n_states, self.n_actions)
+        return self.add_steps(step_format.read_steps(*columns, self.n_states, self.n_actions))
+
+    def add_steps(self, batch: np.ndarray) -> int:
+        """Count an array of ``STEP`` that is already checked, and return :attr:`steps`."""
         if self.steps + len(batch) < self._next_flush:
             self._pending += batch.tobytes()
         else:

@@ -7,12 +7,18 @@ import torch
 from scipy.special import ndtr
 
 from voi_torch.chains.rows import SparseRows
+from voi_torch.mdp.dynamics import dynamics_problem
 from voi_torch.mdp.experience import Experience, number_distinct
+from voi_torch.solver import partition
 from voi_torch.solver.evidence import CountMixture
 
 MAX_CLASSES = 256
 _MAX_SYMBOLS, _NOISY_BINS = 8, 5
 _MAX_ROUNDS = 6
+_SPECTRAL_VISITS, _SPECTRAL_CLASSES = 4, 12
+# With fewer effective successors than the first, no hidden state has many observations. From the
+# second on, a state's own counts say so little that even rough classes help.
+_MAYBE_NOISY, _CLEARLY_NOISY = 2.9, 8.0
 
 
 class Decoding(NamedTuple):
@@ -21,10 +27,12 @@ class Decoding(NamedTuple):
     Attributes:
         candidates: Each state's likeliest classes, best first, ``[n, k]``.
         chances: Their posterior probabilities, ``[n, k]``.
+        strength: How many of a state's own steps its class's successors are worth.
     """
 
     candidates: np.ndarray
     chances: np.ndarray
+    strength: float
 
     @property
     def classes(self) -> np.ndarray:
@@ -33,6 +41,20 @@ class Decoding(NamedTuple):
     @property
     def n_classes(self) -> int:
         return int(self.classes.max()) + 1
+
+
+def could_help(experience: Experience) -> bool:
+    """Say whether states have many successors, and too few steps of their own to know them."""
+    typical_tries = np.square(experience.tries).sum() / experience.weights.sum()
+    return _MAYBE_NOISY <= experience.branching and typical_tries < 10 * experience.branching
+
+
+def helps(experience: Experience, decoding: Decoding) -> bool:
+    """Say whether a state's class predicts its successors better than its own steps do."""
+    needed = experience.weights.sum() / (experience.tries > 0).sum()
+    if experience.branching < _CLEARLY_NOISY:
+        needed = max(needed, 4 * experience.branching)
+    return bool(decoding.strength >= needed)
 
 
 def _reward_symbols(experience: Experience) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
@@ -154,7 +176,20 @@ def decode(
             torch.from_numpy(classes), n_classes
         )
         classes, n_classes = _renumber(np.where(new, scores[:, 1:].numpy().argmax(1) + 1, classes))
-    rounds = _MAX_ROUNDS * (1 if start is not None else 3)
+    classes = _improve(features, classes, _MAX_ROUNDS * (3 if start is None else 1), seed)
+    if not classes.any() and experience.weights.sum() >= _SPECTRAL_VISITS * experience.n_states:
+        # Nothing told the states apart, so their successors' classes could not. Their raw
+        # successors may.
+        problem = dynamics_problem(experience, 1, seed)
+        classes = partition(problem, _SPECTRAL_CLASSES, seed, effort=0)[0].numpy()
+        classes = _improve(features, classes, 3 * _MAX_ROUNDS, seed)
+    return _with_chances(features, classes)
+
+
+def _improve(features: _Features, classes: np.ndarray, rounds: int, seed: int) -> np.ndarray:
+    """Reassign, merge and split, until the classes rest."""
+    classes, n_classes = _renumber(classes)
+    most = min(MAX_CLASSES, max(len(classes) // 2, 2))
     for round_ in range(rounds + 1):
         for _ in range(2):
             mixture = features.mixture(classes, n_classes)
@@ -169,21 +204,22 @@ def decode(
         side, gains = (
             x.numpy() for x in mixture.splits(torch.from_numpy(classes), n_classes, seed + round_)
         )
-        chosen = (gains > 0) & ((-gains).argsort().argsort() < MAX_CLASSES - n_classes)
+        chosen = (gains > 0) & ((-gains).argsort().argsort() < most - n_classes)
         if not chosen.any() and moved < 0.02:
             break
         classes, n_classes = _renumber(classes + n_classes * (side & chosen[classes]))
-    return _with_chances(features, classes)
+    return classes
 
 
 def _with_chances(features: _Features, classes: np.ndarray) -> Decoding:
     n_classes, own = int(classes.max()) + 1, torch.from_numpy(classes)
     scores = features.mixture(classes, n_classes).posterior(own, n_classes)
     candidates = scores.scatter(1, own[:, None], np.inf).topk(min(3, n_classes)).indices
-    return Decoding(candidates.numpy(), scores.gather(1, candidates).double().softmax(1).numpy())
+    chances = scores.gather(1, candidates).double().softmax(1).numpy()
+    return Decoding(candidates.numpy(), chances, _pooling_strength(features.experience, classes))
 
 
-def pooling_strength(experience: Experience, classes: np.ndarray) -> float:
+def _pooling_strength(experience: Experience, classes: np.ndarray) -> float:
     """Return how many of a state's own samples its class's successors are worth.
 
     Two steps from one pair agree more often than two from different states of a class, unless

@@ -15,7 +15,17 @@ def number_distinct(keys: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarra
     All keys lie in ``0 .. limit - 1``.
     """
     if limit > 64 * len(keys) + 4096:
-        return np.unique(keys, return_inverse=True)
+        bits = len(keys).bit_length()
+        if not len(keys) or limit << bits >= 2**63:
+            return np.unique(keys, return_inverse=True)
+        # Sorting keys that carry their own positions takes half the time of an argsort.
+        tagged = keys << bits | np.arange(len(keys))
+        tagged.sort()
+        ordered = tagged >> bits
+        first = np.concatenate([[True], ordered[1:] != ordered[:-1]])
+        places = np.empty_like(tagged)
+        places[tagged & (1 << bits) - 1] = first.cumsum() - 1
+        return ordered[first], places
     present = np.zeros(limit, dtype=bool)
     present[keys] = True
     distinct = present.nonzero()[0]

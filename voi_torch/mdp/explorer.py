@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,51 +13,76 @@ from voi_torch.mdp.experience import Experience
 from voi_torch.mdp.planning import solve
 from voi_torch.mdp.saved import pack, unpack
 
-_EPSILON = 0.1
+_EPSILON = 0.05
 _BONUS = 0.3
+_BLIND_BONUS = 0.01
+_LEAST_PATIENCE, _PATIENCE = 50, 0.02
+_NUMBERS = ("discount", "optimism", "bonus", "least_step", "patience", "news")
 
 
 @dataclass
 class Explorer:
-    """Chooses actions between two refits. States of one class share a row of the tables."""
+    """Chooses actions between two refits. States of one class share a row of the tables.
+
+    Attributes:
+        rows: The row of each ground state.
+        optimism: The value of an untried pair.
+        bonus: Added to the reward of a tried pair, over the root of its tries.
+        least_step: The step size of Q-learning never falls below this.
+        patience: The steps to take before planning anew. Infinite if states are pooled.
+        news: The pairs tried for the first time since the plan.
+    """
 
     rows: dict[int, int]
     q_values: list[list[float]]
     tries: list[list[float]]
     n_actions: int
-    discount: float
-    optimism: float
-    bonus: float
-    least_step: float
     rng: random.Random
+    discount: float = 0.0
+    optimism: float = 1.0
+    bonus: float = 0.0
+    least_step: float = 1.0
+    patience: float = _LEAST_PATIENCE
+    news: float = 0.0
 
     @classmethod
-    def plan(
-        cls,
-        states: np.ndarray,
-        units: np.ndarray,
-        experience: Experience,
-        discount: float,
-        seed: int,
+    def blank(cls, n_actions: int, discount: float = 0.0, seed: int = 0) -> "Explorer":
+        """Return an explorer that knows nothing."""
+        return cls({}, [], [], n_actions, random.Random(seed), discount)
+
+    def planned(
+        self, states: np.ndarray, experience: Experience, units: np.ndarray | None = None
     ) -> "Explorer":
-        """Plan in ``experience``, whose rows are the ``units`` of the ground ``states``."""
-        e, (low, high) = experience, experience.reward_range
-        optimism = 1.0 if low == high == 0 else max(high, 0) / (1 - discount)
-        q, bonus = np.zeros((0, e.n_actions)), 0.0
-        if len(states):
-            transitions, rewards = e.transitions(), e.pair_means(e.sums[1])
+        """Plan in ``experience``, whose rows are the ground ``states`` or else their ``units``."""
+        e, (low, high), discount = experience, experience.reward_range, self.discount
+        if not len(states):
+            return self
+        transitions, rewards = e.transitions(), e.pair_means(e.sums[1])
+        if low == high == 0:  # With no reward in sight, look where the tries are fewest.
+            bonus = _BLIND_BONUS
+        else:
             known = solve(transitions, rewards, discount).max(axis=1)
             bonus = _BONUS * _deviation(e, discount * known.take(e.successors) * ~e.ended)
-            rewards = np.where(e.tries > 0, rewards + bonus / np.sqrt(e.tries + 1e-12), optimism)
-            q = solve(transitions, rewards.clip(max=optimism + bonus), discount)
-        rows = dict(zip(states.tolist(), units.tolist(), strict=True))
-        settings = (e.n_actions, discount, optimism, bonus, max(1 / e.branching, 0.1))
-        return cls(rows, q.tolist(), e.tries.tolist(), *settings, random.Random(seed))
+        optimism = (max(high, 0) + bonus) / (1 - discount)
+        rewards = np.where(e.tries > 0, rewards + bonus / np.sqrt(e.tries.clip(min=1)), optimism)
+        rows = range(len(states)) if units is None else units.tolist()
+        patience = max(_LEAST_PATIENCE, _PATIENCE * e.weights.sum())
+        return replace(
+            self,
+            rows=dict(zip(states.tolist(), rows, strict=True)),
+            q_values=solve(transitions, rewards, discount).tolist(),
+            tries=e.tries.tolist(),
+            optimism=optimism,
+            bonus=bonus,
+            least_step=max(1 / e.branching, 0.1),
+            patience=patience if units is None else math.inf,
+            news=0.0,
+        )
 
-    @classmethod
-    def idle(cls, n_actions: int) -> "Explorer":
-        """Return an explorer that knows nothing."""
-        return cls({}, [], [], n_actions, 0.0, 0.0, 0.0, 0.0, random.Random(0))
+    @property
+    def stale(self) -> bool:
+        """Whether to plan anew. Q-learning is slow to give up a region that has been exhausted."""
+        return self.patience <= 0 < self.news
 
     def _row(self, state: int) -> int:
         if (row := self.rows.get(state)) is None:
@@ -81,6 +106,8 @@ class Explorer:
         row = self._row(state)
         q, tries = self.q_values[row], self.tries[row]
         tries[action] = n = tries[action] + 1
+        self.patience -= 1
+        self.news += n == 1
         target = reward + self.bonus / math.sqrt(n)
         if not ended:
             target += self.discount * max(self.q_values[self._row(successor)])
@@ -93,7 +120,7 @@ class Explorer:
                 "tables": np.reshape(
                     [self.q_values, self.tries], (2, len(self.tries), self.n_actions)
                 ),
-                "settings": [self.discount, self.optimism, self.bonus, self.least_step],
+                "settings": [float(getattr(self, name)) for name in _NUMBERS],
                 "random": self.rng.getstate()[1],
             }
         )
@@ -106,9 +133,8 @@ class Explorer:
         rng = random.Random(0)
         rng.setstate((rng.getstate()[0], tuple(words.tolist()), None))
         q_values, tries = tables.tolist()
-        discount, optimism, bonus, least_step = settings.tolist()
-        n_actions, rows = tables.shape[2], dict(rows.tolist())
-        return cls(rows, q_values, tries, n_actions, discount, optimism, bonus, least_step, rng)
+        numbers = dict(zip(_NUMBERS, settings.tolist(), strict=True))
+        return cls(dict(rows.tolist()), q_values, tries, tables.shape[2], rng, **numbers)
 
 
 def _deviation(experience: Experience, next_values: np.ndarray) -> float:

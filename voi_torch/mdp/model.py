@@ -4,16 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
-from voi_torch.mdp.decoding import Decoding, decode, pooling_strength
+from voi_torch.mdp.decoding import Decoding
 from voi_torch.mdp.experience import Experience, find, number_distinct
 from voi_torch.mdp.explorer import Explorer
 from voi_torch.mdp.planning import Plan
 from voi_torch.mdp.tabular import TabularMDP
 
-# With fewer effective successors than the first, no hidden state can have many observations.
-# From the second on, a state's own counts say so little that even rough classes help.
-_WORTH_TRYING = {"control": 2.9, "dynamics": 1.5, "decode": 0.0, "compress": np.inf}
-_CLEARLY_NOISY = 8.0
 _SURE = 0.9
 
 
@@ -21,13 +17,10 @@ class Model:
     """A planner's view of ``experience``, whose rows are the ground ``states``.
 
     Args:
-        classes: An earlier decoding to continue from, ``[n]``, with -1 for a new state.
+        decoding: The classes to pool the states by, if any.
         values: Earlier values to start planning from, ``[n]``.
-        settled: Whether ``classes`` were fitted to this very experience, and stay as they are.
 
     Attributes:
-        decoding: The classes found, whether or not they are used.
-        decoded: Whether states are pooled by class.
         units: The row of ``pooled`` for each state, ``[n]``.
         pooled: The experience that is planned in.
     """
@@ -36,27 +29,15 @@ class Model:
         self,
         states: np.ndarray,
         experience: Experience,
-        objective: str,
         discount: float,
-        seed: int,
-        classes: np.ndarray | None = None,
+        decoding: Decoding | None = None,
         values: np.ndarray | None = None,
-        settled: bool = False,
     ) -> None:
         self.states, self.experience, self.discount = states, experience, discount
-        self._start = values
-        self.decoding: Decoding | None = None
-        self.decoded, self.strength = False, 0.0
-        if len(states) > 1 and experience.branching >= _WORTH_TRYING[objective]:
-            self.decoding = decode(experience, classes, seed, objective != "dynamics", settled)
-            self.strength = pooling_strength(experience, self.decoding.classes)
-            needed = experience.weights.sum() / (experience.tries > 0).sum()
-            if experience.branching < _CLEARLY_NOISY:
-                needed = max(needed, 4 * experience.branching)
-            self.decoded = objective == "decode" or self.strength >= needed
+        self.decoding, self.decoded, self._start = decoding, decoding is not None, values
         self.units, self.pooled = np.arange(len(states)), experience
-        if self.decoding is not None and self.decoded:
-            self._pool(self.decoding.classes)
+        if decoding is not None:
+            self._pool(decoding.classes)
 
     def separate(self, kinds: np.ndarray) -> None:
         """Never pool states of different ``kinds``, ``[n]``. Call this before planning."""
@@ -84,12 +65,12 @@ class Model:
     @cached_property
     def q_values(self) -> np.ndarray:
         """The action values of the states, ``[n, A]``."""
-        if self.decoding is None or not self.decoded:
+        if self.decoding is None:
             return self.plan.q_values
         e, chances = self.experience, self.decoding.chances
         pooled = np.einsum("nk,nka->na", chances, self.plan.q_values[self.candidates])
         # A state's own steps correct its class for as far as the class fails to explain them.
-        q, strength = pooled, max(self.strength, 4.0)
+        q, strength = pooled, max(self.decoding.strength, 4.0)
         for _ in range(3):
             future = self.discount * e.weights * ~e.ended * q.max(axis=1).take(e.successors)
             q = (e.per_pair(e.sums[1] + future) + strength * pooled) / (e.tries + strength)
@@ -127,10 +108,10 @@ class Model:
 
     def explorer(self, seed: int) -> Explorer:
         """Return an optimistic planner. States whose class is in doubt explore on their own."""
-        units, pooled = self.units, self.pooled
-        if self.decoding is not None and self.decoded:
-            own = np.arange(len(units)) + pooled.n_states
-            keys = np.where(self.decoding.chances[:, 0] < _SURE, own, units)
-            used, units = number_distinct(keys, len(units) + pooled.n_states)
-            pooled = self.experience.pooled(units, len(used))
-        return Explorer.plan(self.states, units, pooled, self.discount, seed)
+        blank = Explorer.blank(self.experience.n_actions, self.discount, seed)
+        if self.decoding is None:
+            return blank.planned(self.states, self.experience)
+        own = np.arange(len(self.states)) + self.pooled.n_states
+        keys = np.where(self.decoding.chances[:, 0] < _SURE, own, self.units)
+        used, units = number_distinct(keys, int(keys.max()) + 1)
+        return blank.planned(self.states, self.experience.pooled(units, len(used)), units)

@@ -39,21 +39,44 @@ class Plan:
         self.values = self.q_values.take(self._first + self.policy)
 
     @cached_property
+    def optimum(self) -> float:
+        """The optimal return from the start of an episode."""
+        return float(self.experience.initial @ self.values)
+
+    @cached_property
+    def _idle_value(self) -> float:
+        """The return of earning the median reward for ever."""
+        return float(np.median(self.rewards[self.experience.tries > 0])) / (1 - self.discount)
+
+    @cached_property
     def stake(self) -> float:
-        """How much better the optimal return is than the floor.
+        """How much better the optimal return is than the floor, or 0 if choices do not matter.
 
         The floor is the return of choosing at random among the actions tried or, if the median
-        reward is negative and this is higher, that reward for ever.
+        reward is negative and this lies in between, that reward for ever.
         """
-        e = self.experience
         policy = self._spread
         values = self._evaluate(self._chain(policy), (policy * self.rewards).sum(axis=1), 1e-3)
-        optimum, floor = e.initial @ self.values, e.initial @ values
-        idle = np.median(self.rewards[e.tries > 0]) / (1 - self.discount)
-        if floor < idle < min(0, optimum) - 0.02 * abs(idle):
-            floor = idle
-        noise = 3e-3 * np.abs(values).max()
-        return float(optimum - floor) if optimum - floor > noise else 0.0
+        floor = float(self.experience.initial @ values)
+        if self.optimum - floor <= 3e-3 * abs(floor):
+            return 0.0
+        if floor < self._idle_value < min(0, self.optimum) and not self.idles:
+            floor = self._idle_value
+        return self.optimum - floor
+
+    @property
+    def idles(self) -> bool:
+        """Whether the plan only avoids harm, as it does until a goal has been found."""
+        return bool(self._is_idle(self.optimum))
+
+    @property
+    def stranded(self) -> float:
+        """The share of states from which the plan only avoids harm."""
+        return float(self._is_idle(self.values[self.experience.visits > 0]).mean())
+
+    def _is_idle(self, values: float | np.ndarray) -> np.ndarray:
+        rounding = 10 * _TOLERANCE * np.abs(self.values).max()
+        return np.abs(values - self._idle_value) <= rounding - 0.05 * self._idle_value
 
     def loss(self, policy: np.ndarray) -> float:
         """Return the share of the stake that actions ``[n]`` or their chances ``[n, A]`` give away."""
