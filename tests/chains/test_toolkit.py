@@ -206,3 +206,25 @@ def test_courtois_is_second_order_for_phi_and_first_order_for_distributions():
     for P in (torch.stack(batch), batch[0].to_sparse()):
         orders = torch.stack(chains.courtois_error_orders(P, labels[0]), dim=-1)
         np.testing.assert_allclose(orders - torch.tensor([2, 1, 1]), 0, atol=0.01)
+
+
+@pytest.mark.parametrize("store", [np.asarray, sp.csr_array])
+def test_the_default_device_plays_no_part(store):
+    P, labels = store((random_chain(0, 6) + np.eye(6)) / 2), [0, 0, 0, 1, 1, 1]
+    calls = [
+        lambda: chains.n_step(P, 0).to_dense(),
+        lambda: chains.evolve(P, np.ones(6), 3),
+        lambda: chains.path_probability(P, [0, 0], np.ones(6)),
+        lambda: chains.count_transitions(chains.sample(P, 9, seed=0), sparse=True).to_dense(),
+        lambda: chains.stationary_distributions(P),
+        lambda: chains.divergence(P, np.full((6, 6), 1 / 6)),
+        lambda: chains.courtois(P, labels).stationary,
+        lambda: chains.reachable(P),
+        lambda: chains.period(P),
+    ]
+
+    with torch.device("meta"):
+        results = [call() for call in calls]
+
+    for call, result in zip(calls, results, strict=True):
+        assert torch.equal(result, call())

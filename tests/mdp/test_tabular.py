@@ -153,7 +153,7 @@ def test_rounded_rows_are_normalised_in_a_copy():
         (lambda: TabularMDP(np.eye(2), [0, np.nan]), "reward of state 1, action 0 is nan"),
         (lambda: TabularMDP(np.eye(2), [0, 0, 0]), r"Pass shape \(2, 1\)"),
         (lambda: TabularMDP(np.eye(2), [0, 0], [0, 1]), "leave out the steps that terminate"),
-        (lambda: TabularMDP(np.eye(2), [0, 0]).solve(1.0), "below 1"),
+        (lambda: TabularMDP(np.eye(2), [0, 0]).solve(1.0), "from 0 to 0.9999999"),
         (lambda: TabularMDP(np.eye(2), [1e307, 0]).solve(0.99), "overflow"),
         (lambda: TabularMDP(np.eye(2), [0, 0]).evaluate([0, -1]), r"policy\[1\] is -1"),
         (lambda: TabularMDP(np.eye(2), [0, 0]).evaluate([[1], [0.5]]), "policy of state 1"),
@@ -168,3 +168,15 @@ def test_bad_input_is_named(call, message):
 def test_an_environment_without_a_table_is_refused():
     with pytest.raises(TypeError, match="TransitionCounts"):
         TabularMDP.from_env(gym.make("Blackjack-v1"))
+
+
+def test_ties_hidden_by_rounding_do_not_stop_the_solver():
+    rng = np.random.default_rng(0)
+    for _ in range(10):
+        P, _, _ = random_model(rng, 400, 2, "ring", 0)
+        rewards = (rng.random((400, 2)) < 0.02) - 1.0
+
+        values, _, policy = TabularMDP(sp.csr_array(P.reshape(800, 400)), rewards).solve(0.9999999)
+
+        exact = exact_values(P, rewards, np.eye(2)[policy.numpy()], 0.9999999)
+        np.testing.assert_allclose(values, exact, atol=1)  # Of values up to ten million.

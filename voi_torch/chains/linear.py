@@ -118,7 +118,7 @@ class Envelope:
         # A few hubs widen the envelope but add little fill, since they are eliminated last.
         is_hub = np.diff(pattern.indptr) > 10 * math.sqrt(n)
         hubs, others = is_hub.nonzero()[0], (~is_hub).nonzero()[0]
-        width = np.zeros(1)
+        width = np.zeros(1, dtype=np.int64)
         if len(others):
             pattern = pattern[others][:, others] if len(hubs) else pattern
             order = reverse_cuthill_mckee(pattern, symmetric_mode=True)

@@ -18,7 +18,7 @@ Matrix = Csr | np.ndarray
 _ROUNDING = 16 * np.finfo(np.float64).eps
 _DIRECT_STATES = 64  # Up to here one dense solve costs less than a few sweeps.
 _SMALL_STATES = 800  # Up to here a round's overhead is worth many backups.
-_MAX_ROUNDS = 100_000
+_PATIENCE = 40
 
 
 def _look_ahead(
@@ -269,14 +269,21 @@ def optimal_q_values(
         values = _back_up(matrix, rewards, discount, values, 16)
     q = _look_ahead(matrix, flat, discount, values) if values.any() else flat.copy()
     chain: Matrix | None = None
+    highest, idle = -math.inf, 0
     policy, least, stalls = None, math.inf, 0
-    for _ in range(_MAX_ROUNDS):
+    for _ in range(1000 + n):
         greedy = q.reshape(n, n_actions).argmax(axis=1) + first
         best = q.take(greedy)
         residual = np.abs(best - values).max()
         limit = _residual_limit(best, discount, tolerance)
         if residual <= limit:
             return q.reshape(n, n_actions)
+        if stalls > _PATIENCE:
+            # Each exact round raises the values, until only rounding tells the policies apart.
+            idle = 0 if values.sum() > highest else idle + 1
+            highest = max(highest, values.sum())
+            if idle == 10:
+                return q.reshape(n, n_actions)
         settled = policy is not None and (best - q.take(policy)).max() <= limit / 2
         rough = not settled
         if rough:
@@ -292,8 +299,10 @@ def optimal_q_values(
         assert policy is not None and chain is not None
         stalls = 0 if residual < 0.5 * least else stalls + 1
         least = min(least, residual)
-        target = max(limit / 4, 0.02 * residual * rough)
-        values = evaluate(chain, flat.take(policy), best, target, settled or stalls % 8 == 7)
+        # Rough evaluations can cycle. Exact ones cannot, so they take over when progress stops.
+        target = max(limit / 4, 0.02 * residual * (rough and stalls < _PATIENCE))
+        exact = settled or stalls % 8 == 7 or stalls >= _PATIENCE
+        values = evaluate(chain, flat.take(policy), best, target, exact)
         if burst is not None and not settled:
             values = burst(values)
         elif not (evaluate.mixes_fast or settled):

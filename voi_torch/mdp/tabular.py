@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.linear import Csr
-from voi_torch.chains.states import read_states, to_numpy
+from voi_torch.chains.states import read_count, read_states, to_numpy
+from voi_torch.chains.validation import MAX_STATES
 from voi_torch.mdp import tables
 from voi_torch.mdp.bellman import Matrix, evaluate_chain, optimal_q_values
+
+# Nearer to 1, rounding in the values hides the differences between actions.
+_MAX_DISCOUNT = 0.9999999
 
 
 class Solution(NamedTuple):
@@ -133,7 +137,7 @@ class TabularMDP:
         """Return the optimal values, action values and policy.
 
         Args:
-            discount: At least 0 and below 1.
+            discount: From 0 to 0.9999999.
             values: A guess to start from, ``[n]``, such as the values of a similar model.
             tolerance: The error allowed in the values, relative to the largest of them.
         """
@@ -200,7 +204,8 @@ class TabularMDP:
             n_groups: The number of states of the result. By default the largest label plus 1.
         """
         n, n_actions = self.n_states, self.n_actions
-        labels = read_states(labels, "labels", n_groups)
+        limit = MAX_STATES if n_groups is None else read_count(n_groups, "n_groups", 1, MAX_STATES)
+        labels = read_states(labels, "labels", limit)
         if labels.shape != (n,):
             raise ValueError(f"labels has shape {labels.shape}. Pass one group a state: ({n},).")
         m = int(labels.max()) + 1 if n_groups is None else n_groups
@@ -236,9 +241,9 @@ def _kernel(matrix: tables.Table) -> Matrix:
 
 
 def _read_discount(discount: float) -> float:
-    if not 0 <= discount < 1:
+    if not 0 <= discount <= _MAX_DISCOUNT:
         raise ValueError(
-            f"discount must be at least 0 and below 1, but is {discount}. "
+            f"discount must be from 0 to {_MAX_DISCOUNT}, but is {discount}. "
             "For undiscounted episodes use a value such as 0.999999."
         )
     return float(discount)
