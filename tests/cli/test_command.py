@@ -94,6 +94,7 @@ def test_flags_override_the_file_even_with_a_default_value():
         (["Pendulum-v1"], None, "--action-bins 5"),
         (["Sentences-v0"], None, "Cannot count transitions over Sequence"),
         (["--config", "absent.toml"], None, "Cannot read absent.toml"),
+        (["Taxi-v4"], "env_kwargs = {is_rainy = 'false'}", "is_rainy is the text 'false'"),
         ([], "step = 5", "unknown key, 'step'. Did you mean steps?"),
         ([], "steps = '5'", "steps must be a whole number, not '5'"),
         ([], "steps = true", "steps must be a whole number"),

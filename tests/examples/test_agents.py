@@ -28,7 +28,7 @@ def test_q_learning_is_ahead_behind_the_wrapper():
 
 
 def test_planning_finds_good_policies():
-    scores = run("planning", f"{MAZE} --steps 4000 --model-steps 20000")
+    scores = run("planning", "--env-id Taxi-v4 --steps 15000 --model-steps 30000")
 
     assert min(scores.values()) > 0.6
 

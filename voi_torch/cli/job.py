@@ -1,5 +1,6 @@
 """Collect experience, aggregate, solve, and play."""
 
+import inspect
 import itertools
 import warnings
 from collections.abc import Callable
@@ -80,6 +81,15 @@ def _make_env(settings: Settings) -> gym.Env:
         given = f" with {settings.env_kwargs}" if settings.env_kwargs else ""
         cause = str(error) if isinstance(error, gym.error.Error) else repr(error)
         raise ValueError(f"Cannot make {settings.env_id}{given}. {cause}") from error
+    for name, parameter in inspect.signature(type(env.unwrapped)).parameters.items():
+        # Any text is true, so an environment would silently take "false" as true.
+        value = settings.env_kwargs.get(name)
+        if isinstance(value, str) and isinstance(parameter.default, int | float):
+            env.close()
+            raise ValueError(
+                f"{name} is the text {value!r}, but {settings.env_id} expects a value such as "
+                f"{str(parameter.default).lower()}, without quotes."
+            )
     if env.spec is None or env.spec.max_episode_steps is None:
         env = gym.wrappers.TimeLimit(env, _DEFAULT_TIME_LIMIT)
     return env
