@@ -9,6 +9,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from voi_torch.encoders.batches import detach, unstack
 from voi_torch.wrappers.warmup import VectorStep
 
+_NO_FINALS: dict[int, Any] = {}
+
 
 class EpisodeTracker:
     """Resets and steps a vector environment, and knows which of its steps are transitions."""
@@ -21,6 +23,8 @@ class EpisodeTracker:
             )
         self.env = env
         self.mode = AutoresetMode(env.metadata["autoreset_mode"])
+        self._next_step = self.mode is AutoresetMode.NEXT_STEP
+        self._same_step = self.mode is AutoresetMode.SAME_STEP
         # The environments whose last step ended an episode, and which have not restarted.
         self.finished = np.zeros(env.num_envs, dtype=bool)
         self._observations: Any = None
@@ -42,17 +46,13 @@ class EpisodeTracker:
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         ended = np.logical_or(terminated, truncated)
         self._observations = observations
-        if self.mode is AutoresetMode.SAME_STEP:
+        if self._same_step:
             finals = {i: _final(info, i) for i in np.flatnonzero(ended).tolist()}
             return VectorStep(observations, rewards, terminated, truncated, finals), info
         finished = self.finished
         self.finished = ended if self._next_step else ended | finished
         real = ~finished if np.count_nonzero(finished) else None
-        return VectorStep(observations, rewards, terminated, truncated, real=real), info
-
-    @property
-    def _next_step(self) -> bool:
-        return self.mode is AutoresetMode.NEXT_STEP
+        return VectorStep(observations, rewards, terminated, truncated, _NO_FINALS, real), info
 
     def _ignored(self, mask: Any, observations: Any) -> bool:
         """Return whether a native environment restarted all its members despite the mask."""

@@ -61,7 +61,8 @@ class BatchedCore(WrapperCore):
         batch["state"], batch["action"], batch["next_state"] = states, actions, successors
         batch["terminated"], batch["truncated"] = step.terminated, step.truncated
         batch["reward"] = step.rewards
-        if np.count_nonzero(np.abs(batch["reward"]) < MAX_REWARD) < len(batch):
+        sizes = np.abs(batch["reward"])
+        if not sizes.item(sizes.argmax()) < MAX_REWARD:  # argmax finds NaN, and beats max.
             limits = self._abstraction.n_states, self._abstraction.n_actions
             read_steps(states, actions, batch["reward"], successors, None, None, *limits)  # Raises.
         return batch if step.real is None else batch.compress(step.real)
