@@ -34,16 +34,18 @@ class Args:
 
 
 def train_inside(model: TabularMDP, args: Args) -> np.ndarray:
-    """Return the policy that Q-learning finds from random steps in the simulated model."""
+    """Return the policy that Q-learning finds in the simulated model."""
     env = gym.make("voi_torch/Tabular-v0", mdp=model)
     q = np.zeros((model.n_states, model.n_actions))
     tries = np.zeros_like(q)
     state, _ = env.reset(seed=args.seed)
-    for action in np.random.default_rng(args.seed).integers(model.n_actions, size=args.model_steps):
+    rng = np.random.default_rng(args.seed)
+    for _ in range(args.model_steps):
+        action = rng.integers(model.n_actions) if rng.random() < 0.5 else q[state].argmax()
         successor, reward, terminated, truncated, _ = env.step(action)
         target = reward + args.discount * (0 if terminated else q[successor].max())
         tries[state, action] += 1
-        q[state, action] += (target - q[state, action]) / tries[state, action] ** 0.65
+        q[state, action] += (target - q[state, action]) / tries[state, action] ** 0.6
         state = env.reset()[0] if terminated or truncated else successor
     return q.argmax(axis=1)
 

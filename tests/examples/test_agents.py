@@ -5,6 +5,7 @@ import gymnasium as gym
 import numpy as np
 
 from voi_torch.config import parse_settings
+from voi_torch.envs import Maze, Scorer
 
 ROOT = Path(__file__).parents[2]
 MAZE = "--env-id voi_torch/Maze-v0"
@@ -28,9 +29,11 @@ def test_q_learning_is_ahead_behind_the_wrapper():
 
 
 def test_planning_finds_good_policies():
-    scores = run("planning", "--env-id Taxi-v4 --steps 15000 --model-steps 30000")
+    script, args = load("planning", f"{MAZE} --steps 4000 --model-steps 15000")
+    maze = Maze(4)
 
-    assert min(scores.values()) > 0.6
+    assert script["main"](args)["reduced MDP, solved"] > 0.9
+    assert Scorer(maze)(script["train_inside"](maze.mdp, args)) > 0.8
 
 
 def test_offline_reads_a_file(tmp_path):
