@@ -78,8 +78,8 @@ class Rows(ABC):
     def _take(self, members: Tensor) -> Self: ...
 
     @abstractmethod
-    def without_diagonal(self) -> Self:
-        """Return square matrices with zeros on their diagonals."""
+    def cap_diagonal(self, caps: Tensor) -> Self:
+        """Return square matrices whose diagonals are at most ``caps``, ``[B, n]``."""
 
     @abstractmethod
     def to_scipy(self) -> scipy.sparse.csr_array:
@@ -147,9 +147,9 @@ class DenseRows(Rows):
     def group_sums(self, labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
         return self.rmatmul(membership(labels, weights, n_groups))
 
-    def without_diagonal(self) -> Self:
+    def cap_diagonal(self, caps: Tensor) -> Self:
         values = self.values.clone()
-        values.diagonal(dim1=1, dim2=2).zero_()
+        values.diagonal(dim1=1, dim2=2).clamp_(max=caps)
         return type(self)(values)
 
     def _take(self, members: Tensor) -> Self:
@@ -269,8 +269,10 @@ class SparseRows(Rows):
         sums.scatter_add_(0, cells, self.by_row(weights).mul_(self.values))
         return sums.view(batch, c, n_groups)
 
-    def without_diagonal(self) -> Self:
-        return self.with_values(self.values.masked_fill(self.row_indices == self.indices, 0))
+    def cap_diagonal(self, caps: Tensor) -> Self:
+        loops = (self.row_indices == self.indices).nonzero().squeeze(1)
+        capped = self.values[loops].minimum(caps.flatten()[self.indices[loops]])
+        return self.with_values(self.values.index_copy(0, loops, capped))
 
     def _take(self, members: Tensor) -> Self:
         _, n, c = self.shape

@@ -1,8 +1,8 @@
 """Groups from sparse counts, by the block likelihood.
 
 On sparse counts the least distortion is reached by partitions that memorise which transitions
-happened to be seen. Here a state is described only by its counts to and from each *group*. That
-is a KL term, and the paper's update, at β = 1 per count, is its posterior.
+happened to be seen. Here a state is described only by its counts to and from each *group*. Those
+are two KL terms, and the paper's update, at β = 1 per count, is their posterior.
 """
 
 import torch
@@ -13,8 +13,8 @@ from voi_torch.solver.problem import Groups, Problem, group_totals
 from voi_torch.solver.regroup import merge_bounds, merge_down, propose_splits
 from voi_torch.solver.schedule import noise
 from voi_torch.solver.spectral import cluster_directions
-from voi_torch.solver.terms import KLTerm, floored, plogp
-from voi_torch.solver.updates import assign_states
+from voi_torch.solver.terms import KLTerm, floored
+from voi_torch.solver.updates import assign_states, normalised_exp_
 
 #: Splits and merges are decided on a sample of about this many states a group.
 _SAMPLE = 64
@@ -23,25 +23,29 @@ _SAMPLE = 64
 def block_problem(counts: Rows, psi: Tensor) -> Problem:
     """Describe each state by its counts to and from the groups of ``psi``, ``[B, n, m]``."""
     weights = psi.new_full(psi.shape[:2], 1 / psi.shape[1])
-    return Problem(weights, [KLTerm(torch.cat([counts.matmul(psi), counts.rmatmul(psi)], -1))])
+    return Problem(weights, [KLTerm(counts.matmul(psi)), KLTerm(counts.rmatmul(psi))])
 
 
 def posterior(features: Problem, groups: Groups) -> Tensor:
     """Return each state's probability of each group. Half a count keeps every cell possible."""
     smoothed = Groups(groups.alpha, tuple(x + 0.5 / features.n_states for x in groups.sums))
-    return _flushed(assign_states(features.costs(smoothed), groups.alpha, 1.0))
+    return assign_states(features.costs(smoothed), groups.alpha, 1.0)
 
 
-def spectral_blocks(counts: Rows, vectors: Tensor, m: int, seed: int) -> Tensor:
-    """Return a soft start from the left singular vectors and the right ones that they imply."""
+def spectral_blocks(counts: Rows, vectors: Tensor, trust: Tensor, m: int, seed: int) -> Tensor:
+    """Return a soft start from the left singular vectors and the right ones that they imply.
+
+    ``trust``, ``[B, k]``, weights each vector.
+    """
     n = vectors.shape[1]
     arrivals = counts.rmatmul(torch.ones_like(vectors[..., :1]))
     right = counts.rmatmul(vectors).div_(floored(arrivals))
     chosen = torch.arange(n, device=vectors.device)
-    if n > 2 * _SAMPLE * m:
-        chosen = (noise(vectors, (_SAMPLE * m,), seed, stream=5) * n).long() % n
+    if n > 2 * (size := min(_SAMPLE * m, max(4096, 16 * m))):
+        chosen = (noise(vectors, (size,), seed, stream=5) * n).long() % n
     sample = torch.cat([vectors.index_select(1, chosen), right.index_select(1, chosen)], -1)
     scale = floored(sample.square().mean(1, keepdim=True)).rsqrt_()
+    scale *= trust.repeat(1, 2).unsqueeze(1)
     sample *= scale
     # What the two sides share comes first, and picks the seeds.
     axes = torch.linalg.eigh(torch.bmm(sample.mT, sample)).eigenvectors.flip(-1)
@@ -50,7 +54,7 @@ def spectral_blocks(counts: Rows, vectors: Tensor, m: int, seed: int) -> Tensor:
     centres = torch.bmm(sample.mT, membership(labels, ones, m))
     centres *= scale.mT / floored(centres.norm(dim=1, keepdim=True))
     on_left, on_right = (2 * centres).chunk(2, 1)
-    return _flushed(torch.bmm(vectors, on_left).baddbmm_(right, on_right).softmax(-1))
+    return normalised_exp_(torch.bmm(vectors, on_left).baddbmm_(right, on_right))
 
 
 def fit_blocks(counts: Rows, psi: Tensor, seed: int, max_rounds: int = 24) -> Tensor:
@@ -61,8 +65,11 @@ def fit_blocks(counts: Rows, psi: Tensor, seed: int, max_rounds: int = 24) -> Te
         features = block_problem(counts, psi)
         groups = features.gather_soft(psi)
         update = posterior(features, groups)
-        moved = (update - psi).abs_().sum((1, 2), keepdim=True) / (2 * psi.shape[1])
-        resting = moved < 0.03
+        step = max(1, psi.shape[1] // 4096)
+        moved = (update[:, ::step] - psi[:, ::step]).abs_().sum(2, keepdim=True).mean(
+            1, keepdim=True
+        ) / 2
+        resting = moved < (0.015 if round_ else 0.03)
         # If two blocks share a group, another block has two, and those are unusually alike.
         nearest = merge_bounds(features, groups).amin(2)
         alike = (nearest.amin(1) < 0.4 * nearest.median(1).values) | (groups.alpha == 0).any(1)
@@ -94,12 +101,8 @@ def _regroup(
         return psi, changed
     going = (splits.gain > 1.2 * cheapest.unsqueeze(1)).gather(1, labels)
     labels = merge_down(sample, labels + m * (splits.side & going), 2 * m, m)
-    return torch.where(changed, posterior(features, sample.gather(labels, m)), psi), changed
-
-
-def _flushed(psi: Tensor) -> Tensor:
-    """Round negligible probabilities to zero: as subnormal numbers they would slow every product."""
-    return torch.nn.functional.threshold_(psi, 1e-12, 0)
+    update = posterior(features, sample.gather(labels, m))
+    return update if len(psi) == 1 else torch.where(changed, update, psi), changed
 
 
 def sample_groups(features: Problem, labels: Tensor, m: int, seed: int) -> tuple[Problem, Tensor]:
@@ -114,15 +117,3 @@ def sample_groups(features: Problem, labels: Tensor, m: int, seed: int) -> tuple
     index = chosen.unsqueeze(-1).expand(-1, -1, features.terms[0].rows.shape[2])
     terms = [KLTerm(term.rows.values.gather(1, index)) for term in features.terms]
     return Problem((mass / drawn).gather(1, labels), terms), labels
-
-
-def split_price(
-    mass: Tensor, other: Tensor, n_states: int, n_groups: Tensor, n_samples: Tensor
-) -> Tensor:
-    """Return the nats per state that it takes to describe two groups of these masses, not one.
-
-    They say which state is in which, and give the new group's rates to and from all the groups.
-    """
-    naming = plogp(mass + other) - plogp(mass) - plogp(other)
-    samples = (n_samples * mass.minimum(other) / n_groups).clamp(min=4)
-    return naming + (n_groups * samples.log() + 6) / n_states

@@ -42,9 +42,10 @@ def find_knee(gains: Tensor, n_states: int, floor: Tensor | None = None) -> tupl
         floor: The gain that sampling noise could give at each level, ``[B, K]``.
     """
     levels = torch.arange(1, gains.shape[1] + 1, device=gains.device)
-    real = gains > (1e-12 if floor is None else floor)
+    real = gains > 1e-12
     following = gains.roll(-1, 1)
     if floor is not None:
+        real &= (gains > floor) & (gains.cumsum(1) > floor.cumsum(1) - floor[:, :1])
         following = following.maximum(floor.roll(-1, 1) / _CLEAR)
     mean_gain = gains.cumsum(1) / (levels - 1).clamp(min=1)
     sharpness = gains / floored(following + 2 * n_states**-1.5 * mean_gain)
@@ -78,12 +79,17 @@ def choose_partition(
         return choice
     problem, spectrum = prepare(problem, 16, seed)
     n_levels, most = _LEVELS, min(n, max(max_groups + 4, _LEVELS))
+    least_gain = torch.zeros_like(spectrum.values[:, 0])
+    if n_samples is not None:
+        least_gain += _noise_gain(least_gain + 2 * n) / n_samples
     # Look ever further down the spectrum for a gap, while it is still high where it ends.
     for attempt in range(8 if n > 2 * ENUMERATE_UP_TO else 0):
         values = spectrum.values
         gap = _last_gap(values)
         if rule == "knee":
-            choice = _take_gaps(problem, spectrum, gap.where(gap <= max_groups, 0), choice, seed)
+            choice = _take_gaps(
+                problem, spectrum, gap.where(gap <= max_groups, 0), least_gain, choice, seed
+            )
         if choice.clear.all():
             return choice
         n_levels = max(n_levels, int(gap.max()) * 5 // 4)
@@ -121,7 +127,7 @@ def _last_gap(values: Tensor) -> Tensor:
 
 
 def _take_gaps(
-    problem: Problem, spectrum: Spectrum, gap: Tensor, choice: Choice, seed: int
+    problem: Problem, spectrum: Spectrum, gap: Tensor, least_gain: Tensor, choice: Choice, seed: int
 ) -> Choice:
     """Accept the groups at a spectral gap if they make a clear knee and hold only noise."""
     gap = gap.where(~choice.clear & (8 * gap <= problem.n_states), 0)
@@ -131,7 +137,8 @@ def _take_gaps(
         labels = spectral_labels(part, spectrum.select(members), m, n_steps=1)
         groups = part.gather(labels, m)
         splits = propose_splits(part, labels, m, seed, n_steps=4, n_updates=0)
-        sharp = merge_bounds(part, groups).amin((1, 2)) > 1.5 * _CLEAR * splits.gain.amax(1)
+        cheapest = merge_bounds(part, groups).amin((1, 2))
+        sharp = cheapest > 1.5 * _CLEAR * splits.gain.amax(1)
         values = spectrum.values[members]
         sharp |= values[:, m - 2] > 10 * values[:, m - 1]
         # Independent entries in a group of r states, with distortion D, reach about 10 D / r.
@@ -139,7 +146,7 @@ def _take_gaps(
         inverse_size = group_totals(part.weights.square(), labels, m) / groups.alpha.square()
         edge = 12 * spread / groups.alpha * inverse_size + 1e-3 * values[:, :1]
         clear = sharp & (splits.strength < edge).all(1)
-        clear &= groups.alpha.all(1)
+        clear &= groups.alpha.all(1) & (cheapest > least_gain[members])
         if clear.any() and len(loose := (clear & ~is_stable(part, groups, labels)).nonzero()[:, 0]):
             labels[loose] = partition(part.select(loose), m, seed, labels[loose], effort=0)
         choice = choice.replace(members, Choice(labels, clear))
@@ -166,18 +173,20 @@ def _draw_curve(
 
 
 def _noise_floor(problem: Problem, leaves: Tensor, slots: Tensor, n_samples: Tensor) -> Tensor:
-    """Bound the gain that sampling noise gives one split, by the nats that describe the split.
-
-    Those are log 2 for each state and each successor of the group, and a margin for chance.
-    """
+    """Bound the gain that sampling noise could give the split at each level, ``[B, K]``."""
     m = slots.shape[1]
     groups = problem.gather(leaves, m)
     sizes = group_totals((problem.weights > 0).to(groups.alpha.dtype), leaves, m)
     joined = torch.nn.functional.pad(split_groups(slots), (0, 0, 1, 0)).to(sizes.dtype)
     cells = sum((torch.bmm(sums, joined.mT) > 0).sum(1) for sums in groups.sums)
     freedom = cells + torch.bmm(joined, sizes.unsqueeze(-1)).squeeze(-1)
-    floor = (0.7 * freedom + 2 * freedom.sqrt() + 4) / n_samples.unsqueeze(1)
+    floor = _noise_gain(freedom) / n_samples.unsqueeze(1)
     return floor if m == problem.n_states else floor[:, :-3]
+
+
+def _noise_gain(freedom: Tensor) -> Tensor:
+    """Return the nats that describe a split of this many states plus successors, with a margin."""
+    return 0.7 * freedom + 2 * freedom.sqrt() + 4
 
 
 def _looks_random(problem: Problem, spectrum: Spectrum) -> Tensor:

@@ -4,19 +4,16 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import Rows, membership
+from voi_torch.solver.block_choice import choose_blocks
 from voi_torch.solver.blocks import (
     block_problem,
     fit_blocks,
     posterior,
     spectral_blocks,
-    split_price,
 )
-from voi_torch.solver.choice import Choice, Rule, choose_partition, find_knee
-from voi_torch.solver.hierarchy import labels_at, merge_tree
+from voi_torch.solver.choice import Choice, Rule, choose_partition
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import (
-    best_partners,
-    choose_merges,
     close_gaps,
     pool,
     propose_splits,
@@ -58,7 +55,7 @@ def partition_counts(
         whole = counts.sum_rows(counts.values.frac()).sum(1) == 0
         n_samples = n_samples.where(whole | ~small, torch.inf)
     plenty = n_samples >= _PLENTY * n_seen * (n_groups or 8)
-    plenty |= problem.n_states <= ENUMERATE_UP_TO or n_groups == 1 or rule != "knee"
+    plenty |= problem.n_states <= ENUMERATE_UP_TO or max_groups == 1 or rule != "knee"
 
     def fit_rows(members: Tensor) -> Choice:
         part = problem.select(members)
@@ -77,13 +74,17 @@ def partition_counts(
     if not len(members := (~plenty).nonzero().squeeze(1)):
         return choice
 
-    # A self-transition ties a state to whichever group it is in, right or wrong.
-    links = counts.select(members).to(torch.float32).without_diagonal()
+    # Self-transitions tie a state to whichever group it is in, so keep what chance would give.
+    chance = (totals.square() / n_samples.unsqueeze(1))[members].float()
+    links = counts.select(members).to(torch.float32).cap_diagonal(chance + 3 * chance.sqrt() + 1)
     first = None if start is None else start[members]
     blocks, doubtful = _fit_links(links, n_groups, max_groups, seed, first)
-    if len(rivals := doubtful.nonzero().squeeze(1)):
+    # Pure noise can leave no blocks to tell apart. Then only the rows can give n_groups.
+    short = blocks.labels.amax(1) + 1 < (n_groups or 0)
+    if len(rivals := (doubtful | short).nonzero().squeeze(1)):
         rows, part = fit_rows(members[rivals]), links.select(rivals)
         wins = _evidence(part, rows.labels) >= _evidence(part, blocks.labels[rivals])
+        wins |= short[rivals]
         blocks = blocks.replace(rivals[wins], Choice(*(x[wins] for x in rows)))
     return choice.replace(members, blocks)
 
@@ -102,12 +103,16 @@ def _fit_links(
         edge = 4 * (totals > 0).sum(1) / n_samples
         spectrum = _count_spectrum(links, totals, edge, m, seed)
         excess = (spectrum.values[:, : m - 1] - 1.05 * edge.unsqueeze(1)).clamp_(min=0).sum(1)
-        psi = spectral_blocks(links, spectrum.vectors, m, seed)
+        signal = floored(spectrum.values - edge.unsqueeze(1))
+        trust = (signal / signal[:, :1]).sqrt_().clamp_(min=0.5)
+        trust /= trust.square().mean(1, keepdim=True).sqrt_()
+        psi = spectral_blocks(links, spectrum.vectors, trust, m, seed)
     else:
         psi = membership(start, torch.ones_like(totals), n_groups or int(start.max()) + 1)
 
     if n_groups is None:
-        choice = _grow_blocks(links, psi, n_samples, max_groups, seed, warm=start is not None)
+        psi = fit_blocks(links, psi, seed, max_rounds=4) if start is None else psi
+        choice = choose_blocks(links, psi, n_samples, max_groups, seed)
     else:
         psi = fit_blocks(links, psi, seed)
         choice = Choice(_fill_slots(links, psi, seed), torch.ones_like(excess, dtype=torch.bool))
@@ -117,17 +122,21 @@ def _fit_links(
     table = torch.bmm(hard.mT, links.matmul(hard))
     expected = floored(table.sum(1, keepdim=True) * table.sum(2, keepdim=True))
     explained = (table.square() / expected).sum((1, 2)) - 1
-    return choice, explained < 0.9 * excess
+    return choice, (explained < 0.9 * excess) | (~choice.clear & (excess > 0))
 
 
 def _count_spectrum(links: Rows, totals: Tensor, edge: Tensor, m: int, seed: int) -> Spectrum:
     """Iterate briefly where the structure stands far above the noise, and longer where not."""
     n = links.shape[1]
-    links.transpose()  # Made once, here, so that the scaled rows inherit it.
-    rows = links.scale_rows(1 / floored(totals))
-    problem = Problem(totals / floored(totals.sum(1, keepdim=True)), [KLTerm(rows)])
+    arrivals = links.transpose().row_sums()
+    # Rarely seen states would give vectors of their own, so they count as seen a usual amount.
+    usual = floored(2 / edge.unsqueeze(1))
+    if (arrivals < usual / 2).any():
+        links = links.transpose().scale_rows((arrivals / usual).clamp_(max=1)).transpose()
+    totals = totals.maximum(usual)
+    problem = Problem(totals / totals.sum(1, keepdim=True), [KLTerm(links.scale_rows(1 / totals))])
     # A random start holds a share m / n of the structure, so large chains need a step more.
-    spectrum = leading_spectrum(problem, min(-(-m // 8) * 8, n), seed, 3 + (n > 1000 * m))
+    spectrum = leading_spectrum(problem, min(-(-m // 8) * 8, n), seed, 4 + (n > 2000 * m), edge)
     weak = spectrum.values[:, m // 4] < 1.1 * edge
     for _ in range(4):
         if not len(members := weak.nonzero().squeeze(1)):
@@ -141,50 +150,6 @@ def _count_spectrum(links: Rows, totals: Tensor, edge: Tensor, m: int, seed: int
     return spectrum
 
 
-def _grow_blocks(
-    links: Rows, psi: Tensor, n_samples: Tensor, max_groups: int, seed: int, warm: bool
-) -> Choice:
-    """Split and merge for as long as each shortens the description, then look for the knee."""
-    n = links.shape[1]
-    n_samples = n_samples.unsqueeze(1)
-    if not warm:
-        psi = fit_blocks(links, psi, seed, max_rounds=4)
-    for round_ in range(24):
-        features = block_problem(links, psi)
-        psi = posterior(features, features.gather_soft(psi))
-        labels, m = psi.max(-1).indices, psi.shape[-1]
-        alpha = group_totals(features.weights, labels, m)
-        used = (alpha > 0).sum(1, keepdim=True)
-        costs, partner = best_partners(features, features.gather(labels, m))
-        saving = costs - split_price(alpha, alpha.gather(1, partner), n, used, n_samples)
-        splits = propose_splits(features, labels, m, seed + round_, n_steps=4, n_updates=0)
-        leaving = group_totals(features.weights * splits.side, labels, m)
-        profit = splits.gain - split_price(
-            leaving, (alpha - leaving).clamp_(min=0), n, used, n_samples
-        )
-        place = profit.argsort(descending=True, stable=True).argsort()
-        going = (profit > 0) & (place < max_groups - used) & (round_ < 16)
-        if going.any():
-            labels = labels + m * (splits.side & going.gather(1, labels))
-        elif (saving <= 0).any():
-            labels = choose_merges(saving, partner, quota=0).gather(1, labels)
-        else:
-            break
-        labels = close_gaps(group_totals(features.weights, labels, 2 * m)).gather(1, labels)
-        psi = membership(labels, torch.ones_like(features.weights), int(labels.max()) + 1)
-
-    labels, m = psi.max(-1).indices, psi.shape[-1]
-    slots, gains = merge_tree(features, features.gather(labels, m))
-    # Past the last level lies noise, so that level is a knee unless a coarser one is far sharper.
-    floor = splits.gain.amax(1, keepdim=True).clamp(min=1e-9)
-    levels = torch.arange(m + 1, device=gains.device)
-    gains = torch.nn.functional.pad(gains, (0, 1)).where(levels < used, floor)
-    count, clear = find_knee(gains, n)
-    count = count.where(clear, used[:, 0]).minimum(used[:, 0])
-    capped = (used[:, 0] >= max_groups) & (count == used[:, 0]) & (profit > 0).any(1)
-    return Choice(labels_at(labels, slots, count), (clear | (count == 1)) & ~capped)
-
-
 def _fill_slots(links: Rows, psi: Tensor, seed: int) -> Tensor:
     """Harden ``psi``. Where that leaves slots free, give them the best splits."""
     labels, m = psi.max(-1).indices, psi.shape[-1]
@@ -195,7 +160,7 @@ def _fill_slots(links: Rows, psi: Tensor, seed: int) -> Tensor:
             break
         labels, used = close_gaps(sizes).gather(1, labels), (sizes > 0).sum(1, keepdim=True)
         splits = propose_splits(
-            block_problem(links, membership(labels, ones, m)), labels, m, seed + round_
+            block_problem(links, membership(labels, ones, m)), labels, m, seed + round_, 2, 0
         )
         slot = used + splits.gain.argsort(descending=True, stable=True).argsort()
         going = ((slot < m) & (splits.gain > 1e-5)).gather(1, labels) & splits.side

@@ -42,7 +42,7 @@ def labels_at(leaves: Tensor, slots: Tensor, n_groups: Tensor) -> Tensor:
 
 
 def split_groups(slots: Tensor) -> Tensor:
-    """Mark the slots of the group that splits between each level and the next, ``[B, m - 1, m]``."""
+    """Mark the slots of the group that splits after each level, ``[B, m - 1, m]``."""
     moved = (slots[:, :-1] != slots[:, 1:]).long().argmax(-1, keepdim=True)
     return slots[:, :-1] == slots[:, :-1].gather(2, moved)
 

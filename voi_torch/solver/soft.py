@@ -215,7 +215,7 @@ def same_width(*psis: Tensor) -> list[Tensor]:
 def _used_first(psi: Tensor, weights: Tensor) -> Tensor:
     """Move the groups in use to the front, and cut the columns that no member uses."""
     free = (psi * weights.unsqueeze(-1)).sum(1) == 0
-    order = free.argsort(stable=True)[:, : int((~free).sum(1).max())]
+    order = free.long().argsort(stable=True)[:, : int((~free).sum(1).max())]
     return psi.gather(2, order.unsqueeze(1).expand(-1, psi.shape[1], -1))
 
 

@@ -1,5 +1,6 @@
 """A start for the search, from the directions in which one group would split first."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,13 +27,21 @@ class Spectrum(NamedTuple):
         return Spectrum(self.values[members], self.vectors[members])
 
 
-def leading_spectrum(problem: Problem, size: int, seed: int, n_steps: int = 3) -> Spectrum:
-    """Estimate ``size`` eigenpairs by a few steps of subspace iteration."""
+def leading_spectrum(
+    problem: Problem, size: int, seed: int, n_steps: int = 3, edge: Tensor | None = None
+) -> Spectrum:
+    """Estimate ``size`` eigenpairs by a few steps of subspace iteration.
+
+    If the unwanted values are known to end at ``edge``, ``[B]``, shifted steps damp them.
+    """
     respond, weights = problem.linearise(problem.whole()), problem.weights.unsqueeze(-1)
-    vectors = noise(weights, (problem.n_states, size), seed, stream=0).sub_(0.5)
-    shift = vectors * weights.sqrt()
-    for _ in range(n_steps - 2):
-        shift = respond(shift).mul_(weights)
+    shift = noise(weights, (problem.n_states, size), seed, stream=0).sub_(0.5) * weights.sqrt()
+    for step in range(n_steps - 2):
+        previous, shift = shift, respond(shift).mul_(weights)
+        if edge is not None:
+            # Chebyshev's roots, with the two plain steps that follow as the lowest.
+            root = math.cos((step + 0.5) * math.pi / (2 * n_steps - 1)) ** 2
+            shift.addcmul_(previous, edge[:, None, None], value=-root)
     return _rayleigh_ritz(respond, weights, respond(shift))
 
 

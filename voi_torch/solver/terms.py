@@ -121,7 +121,7 @@ class KLTerm(Term):
         def respond(shift: Tensor) -> Tensor:
             change = self.rows.rmatmul(shift)
             drift = change.sum(1, keepdim=True).div_(mass).neg_()
-            return self.rows.matmul(torch.addcdiv(drift, change, sums))
+            return self.rows.matmul(change.div_(sums).add_(drift))
 
         return respond
 
@@ -171,14 +171,18 @@ class KLTerm(Term):
     def _pooled_move_costs(self, weights: Tensor) -> MoveCosts:
         """Let one typical entry stand for each column, which needs no logarithm per entry."""
         mass = weights.unsqueeze(-1)
-        squares = self.rows.with_values(self.rows.values.square()).rmatmul(mass.square())
-        typical = floored(squares / floored(self.rows.rmatmul(mass)))
+        squares = self.rows.with_values(self.rows.values.square())
+        typical = floored(squares.rmatmul(mass.square()) / floored(self.rows.rmatmul(mass)))
+        # A state whose entries are larger than typical sways its own centre that much more.
+        sway = (weights * squares.row_sums() / floored(self.rows.matmul(typical)[..., 0])).clamp_(
+            max=4
+        )
 
         def costs(sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
             present = floored(sums)
             held = typical.minimum(present)
             join, stay = _growth(present, typical), _growth(floored(present - held), held)
-            return self._column_costs(join, stay, weights, sums, labels)
+            return self._column_costs(join, stay, weights, sums, labels, sway)
 
         return costs
 
@@ -191,10 +195,19 @@ class KLTerm(Term):
         return self._column_costs(join, stay, weights, sums, labels)
 
     def _column_costs(
-        self, join: Tensor, stay: Tensor, weights: Tensor, sums: Tensor, labels: Tensor
+        self,
+        join: Tensor,
+        stay: Tensor,
+        weights: Tensor,
+        sums: Tensor,
+        labels: Tensor,
+        sway: Tensor | None = None,
     ) -> Tensor:
         join, stay = self.rows.matmul(torch.cat([join, stay], -1)).chunk(2, -1)
-        gains = join.scatter(-1, labels.unsqueeze(-1), own(stay, labels).unsqueeze(-1))
+        stay = (
+            own(stay, labels) if sway is None else own(join, labels).lerp_(own(stay, labels), sway)
+        )
+        gains = join.scatter(-1, labels.unsqueeze(-1), stay.unsqueeze(-1))
         mass = floored(weights * self.totals).unsqueeze(-1)
         return self._mass_costs(mass, sums, labels).sub_(gains)
 

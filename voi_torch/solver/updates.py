@@ -1,5 +1,7 @@
 """The alternating updates of the paper, soft and in the hard limit."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -29,7 +31,18 @@ def assign_states(costs: Tensor, alpha: Tensor, beta: Tensor | float) -> Tensor:
     A group without mass receives no states. A constant may be added to any row of ``costs``.
     """
     # Stay in log space: exp(-beta * costs) underflows late in annealing.
-    return (alpha.log().unsqueeze(-2) - beta * costs).softmax(-1)
+    return normalised_exp_((costs * -beta).add_(alpha.log().unsqueeze(-2)))
+
+
+def normalised_exp_(logits: Tensor) -> Tensor:
+    """Take the softmax of the last axis in place, with negligible probabilities as exact zeros.
+
+    As subnormal numbers they would slow the exponential and every product after it.
+    """
+    least = -40 if logits.dtype == torch.float32 else -300
+    odds = logits.sub_(logits.amax(-1, keepdim=True)).clamp_(min=least).exp_()
+    odds = torch.nn.functional.threshold_(odds, 2 * math.exp(least), 0)
+    return odds.div_(odds.sum(-1, keepdim=True))
 
 
 def information(psi: Tensor, weights: Tensor) -> Tensor:

@@ -1,0 +1,104 @@
+"""How often ``aggregate`` finds the optimum, the planted groups and their number."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import tyro
+
+from benchmarks import cases
+from benchmarks.harness import header, row
+from benchmarks.peers import PEERS, ari, information_kept
+from voi_torch import aggregate
+
+FAMILIES: dict[str, Callable[..., cases.Case]] = {
+    "equal": cases.dense,
+    "unequal": partial(cases.dense, unequal=True),
+    "weakly coupled": partial(cases.dense, inside=0.999),
+    "cyclic": cases.cycle,
+    "nested": lambda n, m, seed: cases.nested(n, max(4, m + m % 2), seed),
+    "outliers": cases.outliers,
+}
+SIZES = ((9, 2), (9, 3), (16, 4), (30, 3), (40, 6), (100, 10), (300, 30), (500, 5), (2000, 20))
+
+
+def group_counts(seed: int, n_runs: int = 6) -> None:
+    sizes = [f"{n:,}/{m}" for n, m in SIZES]
+    header(f"Planted partition found with no settings, of {n_runs} runs", "Family", *sizes)
+    total = 0
+    for name, family in FAMILIES.items():
+        right = [
+            sum(_is_found(family(n, m, seed * n_runs + i)) for i in range(n_runs)) for n, m in SIZES
+        ]
+        total += sum(right)
+        row([name, *right])
+    print(f"\nIn all: {total} of {n_runs * len(SIZES) * len(FAMILIES)}.")
+
+
+def _is_found(case: cases.Case) -> bool:
+    return ari(case.truth, aggregate(case.matrix).labels) == 1
+
+
+def recovery(seed: int, n_runs: int = 3) -> None:
+    """Started from the planted groups, the fit shows what the counts allow at best."""
+    columns = ("m given", "m chosen", "Started from the truth")
+    header(f"ARI from counts, least of {n_runs} runs", "Case", *columns)
+    for n, m in ((10_000, 16), (100_000, 32)):
+        for name, options in (
+            ("", {}),
+            (", unequal", {"unequal": True}),
+            (", uneven", {"uneven": True}),
+        ):
+            scores = []
+            for i in range(n_runs):
+                case = cases.blocks(n, m, seed * n_runs + i, **options)
+                fit = partial(aggregate, case.joint, counts=True)
+                scores.append(
+                    [ari(case.truth, r.labels) for r in (fit(m), fit(), fit(m, start=case.truth))]
+                )
+            row([f"blocks {n:,}/{m}{name}", *(f"{x:.4f}" for x in np.min(scores, 0))])
+
+
+def optimum(seed: int, n_runs: int = 200) -> None:
+    """Up to 10 states the search is the enumeration, so the test is of what comes after."""
+    header(f"Random chains whose enumerated optimum is found, of {n_runs}", "n/m", "Ours", "sib")
+    for n, m in ((9, 3), (11, 3), (14, 4)):
+        chains = [cases.random_chain(n, m, seed * n_runs + i) for i in range(n_runs)]
+        batch = torch.tensor(np.stack([c.matrix for c in chains]))
+        best = aggregate(batch, m, exact=True).information_kept.numpy()
+        found = aggregate(batch, m).information_kept.numpy()
+        peer = np.array([information_kept(c.joint, PEERS["sib"](c)) for c in chains])
+        row([f"{n}/{m}", *((x > best - 1e-9).sum() for x in (found, peer))])
+
+
+def real_chains(data: Path, n_runs: int = 10) -> None:
+    columns = (
+        "Distortion",
+        f"Information kept over the best peer's, least of {n_runs} seeds",
+        "Chosen count",
+    )
+    header("Real chains", "Case n/m", *columns)
+    for path in sorted(data.glob("*.npz")):
+        case = cases.load(path)
+        best = max(information_kept(case.joint, PEERS[p](case)) for p in ("sib", "SVD", "SVD-2"))
+        fit = partial(aggregate, case.matrix, **case.options)
+        results = [fit(case.n_groups, seed=i) for i in range(n_runs)]
+        least = min(information_kept(case.joint, r.labels) for r in results) / best
+        chosen = fit()
+        count = f"{chosen.n_groups}" + ("" if chosen.clear_knee else " (no clear knee)")
+        name = f"{path.stem} {len(case.weights):,}/{case.n_groups}"
+        row([name, f"{results[0].distortion:.4f}", f"{least:.2%}", count])
+
+
+def main(seed: int = 0, data: Path | None = None) -> None:
+    for table in (group_counts, recovery, optimum):
+        table(seed)
+    if data:
+        real_chains(data)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    tyro.cli(main)

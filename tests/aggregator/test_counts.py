@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+
+from benchmarks import cases
+from tests import oracle
+from voi_torch import aggregate
+
+
+def sparse(matrix, device):
+    coo = matrix.tocoo()
+    return torch.sparse_coo_tensor(
+        np.stack(coo.coords), coo.data, coo.shape, device=device, check_invariants=True
+    )
+
+
+def sample(case, steps, seed=0):
+    shares = case.joint.ravel() / case.joint.sum()
+    return np.random.default_rng(seed).multinomial(steps, shares).reshape(case.joint.shape)
+
+
+@pytest.mark.parametrize("given", [True, False])
+@pytest.mark.parametrize(
+    "options", [{}, {"stay": 0.5}, {"unequal": True}, {"uneven": True, "steps_per_state": 80}]
+)
+def test_blocks_are_recovered_from_sparse_counts(device, options, given):
+    case = cases.blocks(3000, 10, seed=11, **{"steps_per_state": 45, **options})
+    result = aggregate(sparse(case.joint, device), 10 if given else None, counts=True)
+    assert oracle.ari(case.truth, result.labels.cpu()) > 0.99
+    assert result.n_groups == 10
+
+
+def test_self_transitions_do_not_freeze_the_fit():
+    case = cases.blocks(2000, 8, seed=1, steps_per_state=45)
+    lazy = case.joint + 30 * scipy.sparse.eye_array(2000)
+    assert oracle.ari(case.truth, aggregate(lazy, 8, counts=True).labels) > 0.99
+
+
+@pytest.mark.parametrize("n", [5, 12, 60, 400])
+@pytest.mark.parametrize("per_state", [2, 10, 100, 3000])
+def test_noise_is_never_split(n, per_state):
+    rng = np.random.default_rng(n + per_state)
+    for shares in (np.full(n, 1 / n), rng.dirichlet(np.ones(n))):
+        walk = rng.choice(n, n * per_state, p=shares)
+        counts = scipy.sparse.coo_array((np.ones(len(walk) - 1), (walk[:-1], walk[1:])), (n, n))
+        assert aggregate(counts, counts=True).n_groups == 1
+
+
+def test_a_given_count_is_used_even_on_noise():
+    assert aggregate(cases.blocks(500, 1, seed=0).joint, 6, counts=True).n_groups == 6
+
+
+def test_plentiful_counts_give_the_result_for_the_probabilities():
+    case = cases.random_chain(20, 3, seed=0, concentration=0.3)
+    counted = aggregate(sample(case, 10**7), 3, counts=True)
+    assert torch.equal(counted.labels, aggregate(case.matrix, 3).labels)
+
+
+@pytest.mark.parametrize("m", [5, None])
+def test_groups_that_only_their_rows_reveal_are_found(m):
+    rng = np.random.default_rng(0)
+    truth = rng.integers(5, size=600)
+    case = cases.Case(rng.dirichlet(np.full(600, 0.3), size=5)[truth], 5)
+    assert oracle.ari(truth, aggregate(sample(case, 600 * 60), m, counts=True).labels) > 0.99
+
+
+def test_states_never_left_or_never_seen_get_valid_groups(device):
+    counts = torch.zeros(4, 4, dtype=torch.int64, device=device)
+    counts[0, 1], counts[1, 0], counts[1, 2] = 2, 1, 1
+    result = aggregate(counts, 2, counts=True)
+    # State 2 is entered from state 1, as state 0 is.
+    assert result.labels[:3].tolist() == [0, 1, 0]
+    assert result.labels[3] in (0, 1)
+    assert result.weights.tolist() == [0.5, 0.5, 0, 0]
+    assert result.phi.tolist() == [[0, 1], [1, 0]]
+    assert result.stationary_error == 0
+
+
+@pytest.mark.parametrize("m", [4, None])
+def test_dense_sparse_and_batched_counts_agree(device, m):
+    scarce = [cases.metastable(200, 4, seed).joint.toarray() for seed in range(2)]
+    matrices = torch.tensor(
+        np.stack([*scarce, sample(cases.dense(200, 4, 0), 10**6)]), device=device
+    )
+    batch = aggregate(matrices, m, counts=True)
+    for matrix, labels in zip(matrices, batch.labels, strict=True):
+        assert torch.equal(aggregate(matrix, m, counts=True).labels, labels)
+        assert torch.equal(aggregate(matrix.to_sparse(), m, counts=True).labels, labels)
+
+
+def test_shares_passed_as_counts_are_not_mistaken_for_noise():
+    case = cases.dense(60, 3, seed=0)
+    assert oracle.ari(case.truth, aggregate(case.joint, counts=True).labels) == 1
+
+
+@pytest.mark.parametrize("m", [6, None])
+def test_a_warm_start_mends_errors_and_keeps_the_numbering(m):
+    case = cases.metastable(1200, 6, seed=0)
+    start = np.where(np.arange(1200) % 9 == 0, 0, case.truth)
+    assert (
+        aggregate(case.joint, m, counts=True, start=start).labels.numpy() == case.truth
+    ).mean() > 0.995

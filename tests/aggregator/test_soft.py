@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks import cases
+from tests import oracle
+from voi_torch import aggregate, evaluate_partition
+
+WEATHER = [[0.8, 0.2], [0.4, 0.6]]
+
+
+@pytest.mark.parametrize("zeros", [0.0, 0.6])
+@pytest.mark.parametrize("beta", [2.0, 6.0, 40.0])
+def test_the_solution_is_a_fixed_point_of_the_oracle(device, beta, zeros):
+    matrix, weights = oracle.random_chain(12, seed=1, concentration=0.4, zeros=zeros)
+    result = aggregate(torch.tensor(matrix, device=device), beta=beta, weights=weights)
+    psi = result.psi.cpu().numpy()
+    alpha, theta = oracle.centres(matrix, weights, psi)
+
+    assert result.converged
+    np.testing.assert_allclose(oracle.update(matrix, weights, psi, beta), psi, atol=1e-8)
+    np.testing.assert_allclose(result.alpha.cpu(), alpha, atol=1e-12)
+    np.testing.assert_allclose(result.theta.cpu(), theta, atol=1e-12)
+    np.testing.assert_allclose(result.phi.cpu(), theta @ psi, atol=1e-12)
+    assert float(result.distortion) == pytest.approx(oracle.distortion(matrix, weights, psi))
+    assert float(result.information) == pytest.approx(oracle.information(weights, psi))
+    assert (result.critical_beta > 0.999 * beta).all()
+
+
+def test_the_trace_follows_the_oracle_step_by_step(device):
+    matrix, weights = oracle.random_chain(9, seed=2)
+    psi = np.random.default_rng(0).dirichlet(np.ones(3), size=9)
+    options = {"beta": 12.0, "weights": weights, "start": psi, "trace": True}
+    trace = aggregate(torch.tensor(matrix, device=device), 3, **options).trace
+    for free_energy, distortion, cross_entropy in torch.stack(trace, 1)[:6].tolist():
+        previous, psi = psi, oracle.update(matrix, weights, psi, 12.0)
+        assert distortion == pytest.approx(oracle.distortion(matrix, weights, psi))
+        assert free_energy == pytest.approx(distortion + oracle.information(weights, psi) / 12)
+        assert cross_entropy == pytest.approx(-weights @ (psi * np.log(previous)).sum(1))
+
+
+@given(st.integers(3, 12), st.integers(0, 999), st.floats(1, 30), st.sampled_from([0.0, 0.7]))
+def test_free_energy_never_rises(n, seed, beta, zeros):
+    matrix, weights = oracle.random_chain(n, seed, zeros=zeros)
+    start = np.random.default_rng(seed).dirichlet(np.ones(3), size=n)
+    trace = aggregate(matrix, 3, beta=beta, weights=weights, start=start, trace=True).trace
+    assert trace.free_energy.diff().max() < 1e-12 if len(trace.free_energy) > 1 else True
+    assert trace.free_energy.isfinite().all()
+
+
+def test_two_states_split_at_6_25(device):
+    weather = torch.tensor(WEATHER, dtype=torch.float64, device=device)
+    assert float(aggregate(weather, 1).critical_beta) == pytest.approx(6.25)
+    assert [float(level.beta) for level in aggregate(weather, 2).path] == pytest.approx([0, 6.25])
+    assert [int(aggregate(weather, beta=b).n_groups) for b in (0, 6.24, 6.26)] == [1, 1, 2]
+    assert aggregate(weather, beta=6.26).converged
+
+
+def test_critical_beta_matches_the_singular_value(device):
+    matrix, weights = oracle.random_chain(40, seed=4, zeros=0.7)
+    psi = np.random.default_rng(0).dirichlet(np.full(3, 0.3), size=40)
+    result = evaluate_partition(torch.tensor(matrix, device=device), psi, weights=weights)
+    expected = [oracle.critical_beta(matrix, weights, column) for column in psi.T]
+    np.testing.assert_allclose(result.critical_beta.cpu(), expected, rtol=1e-6)
+
+
+def test_dense_sparse_and_batched_input_agree(device):
+    matrices = [cases.dense(18, m, seed=m).matrix for m in (2, 3, 4)]
+    batch = aggregate(torch.tensor(np.stack(matrices), device=device), beta=1.6)
+    assert batch.n_groups.tolist() == [2, 3, 4]
+    for member, matrix in enumerate(matrices):
+        for single in (matrix, scipy.sparse.csr_array(matrix)):
+            psi = aggregate(single, beta=1.6).psi
+            torch.testing.assert_close(batch.psi[member, :, : psi.shape[1]].cpu(), psi)
+    torch.testing.assert_close(batch.phi.sum(-1), torch.ones_like(batch.alpha))
+
+
+def test_a_huge_beta_is_the_hard_limit(device):
+    matrix = torch.tensor(cases.dense(20, 4, seed=0).matrix, device=device, dtype=torch.float32)
+    torch.testing.assert_close(aggregate(matrix, 4, beta=1e25).psi, aggregate(matrix, 4).psi)
+
+
+@pytest.mark.parametrize("limit", [0.0, 0.3, 1.1])
+def test_an_information_bound_is_met_and_used(device, limit):
+    matrix, weights = oracle.random_chain(8, seed=5, concentration=0.5)
+    result = aggregate(torch.tensor(matrix, device=device), max_information=limit, weights=weights)
+    assert 0.98 * limit <= oracle.information(weights, result.psi.cpu().numpy()) <= limit + 1e-12
+
+
+def test_a_bound_inside_a_jump_keeps_a_nat_for_each_nat():
+    result = aggregate(np.kron(np.eye(2), np.full((2, 2), 0.5)), max_information=0.4)
+    assert float(result.information) == pytest.approx(0.4, rel=0.01)
+    assert float(result.distortion + result.information) == pytest.approx(np.log(2))
+
+
+def test_the_entropy_penalty_leaves_alpha_out(device):
+    matrix, weights = oracle.random_chain(9, seed=6, concentration=0.3)
+    options = {"beta": 8.0, "weights": weights, "penalty": "entropy"}
+    psi = aggregate(torch.tensor(matrix, device=device), 3, **options).psi.cpu().numpy()
+    assert psi.shape == (9, 3)
+    np.testing.assert_allclose(oracle.update(matrix, weights, psi, 8.0, False), psi, atol=1e-8)
+
+
+def test_duplicate_groups_are_merged(device):
+    matrix = torch.tensor(np.kron(0.7 * np.eye(3) + 0.1, np.full((3, 3), 1 / 3)), device=device)
+    result = aggregate(matrix, beta=10.0, start=np.arange(9))
+    assert result.labels.tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+    assert result.psi.shape == (9, 3)

@@ -1,0 +1,103 @@
+"""The number of blocks in sparse counts: as many as shorten their description."""
+
+import torch
+from torch import Tensor
+
+from voi_torch.chains.rows import Rows, membership
+from voi_torch.solver.blocks import block_problem, posterior
+from voi_torch.solver.choice import Choice, find_knee
+from voi_torch.solver.hierarchy import labels_at, merge_tree
+from voi_torch.solver.problem import Problem, group_totals
+from voi_torch.solver.regroup import best_partners, choose_merges, close_gaps, propose_splits
+from voi_torch.solver.terms import own, plogp
+
+
+def choose_blocks(
+    links: Rows, psi: Tensor, n_samples: Tensor, max_groups: int, seed: int
+) -> Choice:
+    """Grow ``psi`` to the blocks that the counts can pay for, then look for the knee among them."""
+    n, n_samples = links.shape[1], n_samples.unsqueeze(1)
+    labels, next_gain, capped = _split_and_merge(links, psi, n_samples, max_groups, seed)
+    m = int(labels.max()) + 1
+    features = block_problem(links, membership(labels, torch.ones_like(psi[..., 0]), m))
+    groups = features.gather(labels, m)
+    used = (groups.alpha > 0).sum(1, keepdim=True)
+    slots, gains = merge_tree(features, groups)
+    # Past the last level lies noise, so that level is the answer unless the curve has a knee.
+    levels = torch.arange(m + 1, device=gains.device)
+    gains = torch.nn.functional.pad(gains, (0, 1)).where(levels < used, next_gain.clamp(min=1e-9))
+    count, clear = find_knee(gains, n)
+    count = count.where(clear, used[:, 0]).minimum(used[:, 0])
+
+    # Groups that were fitted to noise together can each look worth keeping. The whole must pay too.
+    saved = n * (_dependence(groups.sums[0].double()) + plogp(groups.alpha).sum(1))
+    rates = (used - 1) ** 2 / 2 * (n_samples / used**2).clamp(min=4).log()
+    count = count.where(saved > rates[:, 0] + 6, 1)
+    clear = (clear & ~(capped & (count == used[:, 0]))) | (count == 1)
+    return Choice(labels_at(labels, slots, count), clear)
+
+
+def _split_and_merge(
+    links: Rows, psi: Tensor, n_samples: Tensor, max_groups: int, seed: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the labels, the best gain left, ``[B, 1]``, and whether the cap held a split back."""
+    n = links.shape[1]
+    for round_ in range(32):
+        features = block_problem(links, psi)
+        labels, m = posterior(features, features.gather_soft(psi)).max(-1).indices, psi.shape[-1]
+        alpha = group_totals(features.weights, labels, m)
+        used = (alpha > 0).sum(1, keepdim=True)
+
+        splits = propose_splits(features, labels, m, seed + round_, n_steps=4, n_updates=0)
+        leaving = group_totals(features.weights * splits.side, labels, m)
+        staying = (alpha - leaving).clamp_(min=0)
+        profit = splits.gain - _split_price(leaving, staying, n, used, n_samples)
+        place = profit.argsort(descending=True, stable=True).argsort()
+        # The last rounds only merge, so that nothing is left that has not been tested.
+        going = (profit > 0) & (place < max_groups - used) & (round_ < 16)
+
+        costs, partner = _block_merges(features, labels, m)
+        loss = costs - _split_price(alpha, alpha.gather(1, partner), n, used, n_samples)
+        if not (going | (loss <= 0)).any():
+            break
+        merged = choose_merges(loss, partner, quota=0).gather(1, labels)
+        divided = labels + m * (splits.side & going.gather(1, labels))
+        labels = torch.where(going.any(1, keepdim=True), divided, merged)
+        labels = close_gaps(group_totals(features.weights, labels, 2 * m)).gather(1, labels)
+        psi = membership(labels, torch.ones_like(features.weights), int(labels.max()) + 1)
+    return (
+        labels,
+        splits.gain.amax(1, keepdim=True),
+        (used[:, 0] >= max_groups) & (profit > 0).any(1),
+    )
+
+
+def _split_price(
+    mass: Tensor, other: Tensor, n_states: int, n_groups: Tensor, n_samples: Tensor
+) -> Tensor:
+    """Return the nats per state that it takes to describe two groups of these masses, not one.
+
+    They say which state is in which, and give the new group's rates to and from all the groups.
+    """
+    naming = plogp(mass + other) - plogp(mass) - plogp(other)
+    samples = (n_samples * mass.minimum(other) / n_groups).clamp(min=4)
+    return naming + (n_groups * samples.log() + 6) / n_states
+
+
+def _block_merges(features: Problem, labels: Tensor, m: int) -> tuple[Tensor, Tensor]:
+    """Return each group's cheapest merge, as the fall in likelihood per state and the partner."""
+    groups = features.gather(labels, m)
+    costs, partner = best_partners(features, groups)
+    # Counts between the two groups stand in the features twice, as leaving and as arriving.
+    table = groups.sums[0]
+    inside = table.diagonal(dim1=1, dim2=2)
+    cells = torch.stack(
+        [inside, own(table, partner), own(table.mT, partner), inside.gather(1, partner)], -1
+    )
+    return costs - _dependence(cells.unflatten(-1, (2, 2))), partner
+
+
+def _dependence(table: Tensor) -> Tensor:
+    """Return the mutual information of the last two axes, times the table's total."""
+    whole = plogp(table).sum((-2, -1)) + plogp(table.sum((-2, -1)))
+    return whole - plogp(table.sum(-2)).sum(-1) - plogp(table.sum(-1)).sum(-1)
