@@ -14,6 +14,8 @@ from voi_torch.mdp.rehearsal import Rehearsal
 from voi_torch.solver import Problem, partition
 
 _N_CANDIDATES = 3
+#: A search waits until the loss has risen by this many tolerances: new groups must be learned.
+_SLACK = 4
 _QUICK_LOSS, _REHEARSED_LEVELS, _REHEARSED_ENTRIES = 0.1, 3, 200_000
 
 
@@ -23,6 +25,7 @@ class Grouping(NamedTuple):
     Attributes:
         problem: What the groups were fitted to.
         path: The levels of the search, or none if the old groups were kept.
+        compressor: What searched, if the search can go on.
     """
 
     problem: Problem
@@ -66,13 +69,13 @@ def for_control(
         accepted: The loss of the last search's best.
     """
     preferred = None if old is None else np.where(old < 0, -1, old_actions[old])
-    compressor = Compressor(model.plan, settings.n_ids, settings.tolerance, features, preferred)
+    compressor = _compressor(model, settings, features, preferred)
     n_units = model.pooled.n_states
     if settings.objective == "decode" and model.decoded and n_units <= settings.n_ids:
         level = compressor.judge(np.arange(n_units))
         return Grouping(compressor.problem, level, [level])
     known = []
-    if old is not None:
+    if old is not None and old.max() >= 0:
         known.append(compressor.judge(compressor.place(old, old_actions)))
         if compressor.passes(known[0]):
             return Grouping(compressor.problem, known[0], [])
@@ -80,16 +83,55 @@ def for_control(
         staying = np.where(preferred == compressor.actions, old, -1)
         known.append(compressor.judge(compressor.place(staying, old_actions)))
         best = min(known, key=compressor.cost)
-        if (
-            best.loss <= accepted + SLACK * settings.tolerance
-            and best.blur <= known[0].blur <= FEATURE_TOLERANCE
-        ):
+        if best.loss <= accepted + _SLACK * settings.tolerance and best.blur <= FEATURE_TOLERANCE:
             return Grouping(compressor.problem, best, [])
     path = compressor.search(seed)
     return Grouping(compressor.problem, min(known + path, key=compressor.cost), path, compressor)
 
 
-SLACK = 4
+def spread(
+    model: Model,
+    settings: Settings,
+    features: np.ndarray | None,
+    old: np.ndarray | None,
+    old_actions: np.ndarray,
+) -> Grouping:
+    """Use every id. Until a goal is known, an agent needs to tell places apart to look for it."""
+    preferred = None if old is None else np.where(old < 0, -1, old_actions[old])
+    compressor, n_units = _compressor(model, settings, features, preferred), model.pooled.n_states
+    if n_units <= settings.n_ids:
+        level = compressor.judge(np.arange(n_units))
+        level = level._replace(actions=np.full(n_units, -1))
+    else:
+        used, actions = np.unique(compressor.actions, return_inverse=True)
+        keys = np.arange(n_units) if model.decoded else model.states
+        level = compressor.judge(keys % (settings.n_ids // len(used)) * len(used) + actions)
+    return Grouping(compressor.problem, level, [level])
+
+
+def as_held(model: Model, settings: Settings, labels: np.ndarray, seed: int) -> Grouping:
+    """Measure a partition that stays."""
+    if settings.objective != "dynamics" and model.plan.stake:
+        compressor = _compressor(model, settings)
+        return Grouping(compressor.problem, compressor.judge(labels), [])
+    problem = dynamics_problem(model.pooled, settings.lag, seed)
+    return Grouping(problem, _measured(model, settings, problem, labels), [])
+
+
+def _compressor(
+    model: Model,
+    settings: Settings,
+    features: np.ndarray | None = None,
+    preferred: np.ndarray | None = None,
+) -> Compressor:
+    s = settings
+    return Compressor(model.plan, s.n_ids, s.tolerance, features, preferred, strict=s.cells)
+
+
+def _measured(model: Model, settings: Settings, problem: Problem, labels: np.ndarray) -> Level:
+    level = measure(problem, labels)
+    loss = _compressor(model, settings).judge(labels).loss if model.plan.stake else 0.0
+    return level._replace(loss=loss)
 
 
 def rehearsed(found: Grouping, seed: int) -> Grouping:
@@ -118,8 +160,9 @@ def for_dynamics(
     if old is not None:
         nearest = group_costs(problem, old, settings.n_ids).argmin(axis=1)
         start = torch.from_numpy(np.where(old < 0, nearest, old))[None]
-    level = measure(problem, partition(problem, settings.n_ids, seed, start, effort=0)[0].numpy())
-    whole = measure(problem, np.zeros_like(level.labels))
+    labels = partition(problem, settings.n_ids, seed, start, effort=0)[0].numpy()
+    level = _measured(model, settings, problem, labels)
+    whole = _measured(model, settings, problem, np.zeros_like(labels))
     return Grouping(problem, level, [whole, level])
 
 

@@ -12,8 +12,9 @@ from torch.utils.hooks import RemovableHandle
 
 from voi_torch._runtime import plain_tensors
 from voi_torch.abstraction import saving
+from voi_torch.abstraction.fit import Fit, Origin, build_model
 from voi_torch.abstraction.partition import Partition
-from voi_torch.abstraction.refit import CONTROL, GIVEN, Fit, build_model, refit
+from voi_torch.abstraction.refit import refit
 from voi_torch.abstraction.report import RefitReport, group_chain
 from voi_torch.abstraction.settings import Settings
 from voi_torch.mdp.counts import TransitionCounts
@@ -157,7 +158,9 @@ class StateAbstraction(nn.Module):
     def record_steps(self, batch: np.ndarray) -> None:
         """Do :meth:`record_batch` for an array of ``STEP`` that is already checked."""
         if self.training:
-            self._count(batch, _LEAST_INTERVAL * len(batch) * self._fit.ready)
+            # A refit costs as much as some hundred steps of a wide native environment.
+            calls = max(_LEAST_INTERVAL, min(6 * len(batch), 2000)) * self._fit.ready
+            self._count(batch, calls * len(batch))
 
     def _count(self, batch: np.ndarray, least_interval: int) -> None:
         steps = self.counts.add_steps(batch)
@@ -263,7 +266,9 @@ class StateAbstraction(nn.Module):
         with plain_tensors():
             model = self._current_model()
             ids = self._partition.ids_of(model.states)
-            mdp = model.reduced(ids, self.n_ids, as_agent=self._fit.origin == CONTROL)
+            mdp = model.reduced(
+                ids, self.n_ids, as_agent=self._fit.origin in (Origin.CONTROL, Origin.SPREAD)
+            )
         mdp.device = self._anchor.device
         return mdp
 
@@ -281,8 +286,10 @@ class StateAbstraction(nn.Module):
             state = read_indices(state, "state", self.n_states).item()
         if self._explorer is None:
             with plain_tensors():
-                seed = self._settings.seed_at(self.steps)
-                self._explorer = self._current_model().explorer(seed)
+                # The spread of a cell's outcomes never shrinks, so it earns no bonus.
+                settings = self._current_settings()
+                seed, curious = settings.seed_at(self.steps), not settings.cells
+                self._explorer = self._current_model().explorer(seed, curious)
         elif self._explorer.stale:
             states, experience = self.counts.experience()
             self._explorer = self._explorer.planned(states, experience)
@@ -293,9 +300,13 @@ class StateAbstraction(nn.Module):
         """Whether a refit has found the groups fit for an agent, or further exploring futile."""
         return self._fit.ready
 
+    def _current_settings(self) -> Settings:
+        self._settings.cells = getattr(self.encoder, "continuous", False)
+        return self._settings
+
     def _current_model(self) -> Model:
         if self._model is None or self._model[0] is not self.counts.token():
-            model = build_model(self.counts, self._settings, self._fit)[0]
+            model = build_model(self.counts, self._current_settings(), self._fit)[0]
             self._model = self.counts.token(), model
         return self._model[1]
 
@@ -323,14 +334,14 @@ class StateAbstraction(nn.Module):
         with plain_tensors():
             model, fit, partition, report = refit(
                 self.counts,
-                self._settings,
+                self._current_settings(),
                 self._fit,
                 self._partition,
                 hold=hold,
                 exploring=self._explorer is not None,
                 scheduled=scheduled,
             )
-        self._install(fit, partition, _model=(self.counts.token(), model))
+        self._install(fit, partition, _model=(self.counts.token(), model.restarted(fit.values)))
         for hook in list(self._hooks.values()):
             hook(report)
         return report
@@ -342,7 +353,9 @@ class StateAbstraction(nn.Module):
             raise ValueError(
                 f"labels has shape {labels.shape}. Pass one id a state: ({self.n_states},)."
             )
-        fit = replace(self._fit, version=self.version + 1, origin=GIVEN, released=True, ready=True)
+        fit = replace(
+            self._fit, version=self.version + 1, origin=int(Origin.GIVEN), released=True, ready=True
+        )
         self._install(fit, Partition.hard(self.n_states, self.n_ids, labels), hold_ids=True)
 
     def clear(self) -> None:

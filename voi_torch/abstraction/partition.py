@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from voi_torch.mdp.experience import find
 
@@ -105,17 +104,3 @@ def overlap(
     """Return the share of the weight that has each old and each new label."""
     cells = np.bincount(old * shape[1] + new, weights, shape[0] * shape[1]).reshape(shape)
     return cells / max(weights.sum(), 1e-300)
-
-
-def inherit_ids(shared: np.ndarray, old_actions: np.ndarray, new_actions: np.ndarray) -> np.ndarray:
-    """Return an id for each new group, given its overlap with the old ids, ``[n_ids, m]``.
-
-    What an agent has learned about an id is above all which action to take. A group therefore
-    takes the id that it overlaps most among those that stood for its action, then an id that has
-    stood for nothing, and only then one that the agent must unlearn.
-    """
-    known = (old_actions[:, None] >= 0) & (new_actions >= 0)
-    mass = shared.sum(axis=0) + 1e-9
-    agreement = np.where(old_actions[:, None] == new_actions, 0.1, -1.0) * known * mass
-    lowest_first = 1e-13 * np.arange(len(shared))[:, None]
-    return linear_sum_assignment((shared + agreement - lowest_first).T, maximize=True)[1]

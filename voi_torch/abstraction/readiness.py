@@ -2,48 +2,59 @@
 
 import numpy as np
 
+from voi_torch.abstraction.fit import Fit
 from voi_torch.abstraction.settings import Settings
 from voi_torch.mdp.model import Model
 
 MAX_STEPS = 1_000_000
-NEW_STATES, NEW_PAIRS, SETTLED = 0.05, 0.01, 0.05
-_TRIES_WITHOUT_REWARD = 200
-SMALL = 3000
-KNOWN_STATES, STRANDED, LENIENT_PAIRS = 0.005, 0.02, 0.15
+# The most steps in a hundred that may meet a new state, or an untried pair.
+_NEW_STATES, _NEW_OBSERVATIONS, _NEW_PAIRS = 0.05, 0.12, 0.01
+# An untried pair matters less once nearly every state is known, and has a way to a goal.
+_KNOWN_STATES, _STRANDED, _LATE_PAIRS = 0.005, 0.02, 0.15
+_SETTLED_LOSS = 0.05
+_CHEAP_STEPS = 3000
+_EXHAUSTING_TRIES = 200
 
 
-def is_covered(model: Model, batch: int, n_states_before: int, n_pairs_before: int) -> bool:
+def is_covered(model: Model, batch: int, last: Fit) -> bool:
     """Say whether further steps would seldom meet a new state or an untried pair.
 
     Each rate is the lower of that over the last ``batch`` steps and Good and Turing's estimate,
     the share of steps that were the only one of their kind.
     """
-    e, batch = model.experience, max(batch, 1)
-    total = e.weights.sum()
-    new_states = (np.abs(e.visits - 0.75) < 0.75).sum() / total
-    new_pairs = (np.abs(model.pooled.tries - 0.75) < 0.75).sum() / total
+    e, total = model.experience, model.experience.weights.sum()
+    new_states = ((e.visits > 0) & (e.visits < 1.5)).sum() / total
+    new_pairs = ((model.pooled.tries > 0) & (model.pooled.tries < 1.5)).sum() / total
     if batch >= 100:
-        new_states = min(new_states, (e.n_states - n_states_before) / batch)
-        new_pairs = min(new_pairs, ((e.tries > 0).sum() - n_pairs_before) / batch)
-    # An untried action matters less once every state is known, and has a way to a goal.
-    lenient = new_states < KNOWN_STATES and model.plan.stranded < STRANDED
-    return bool(new_states < NEW_STATES and new_pairs < (LENIENT_PAIRS if lenient else NEW_PAIRS))
+        new_states = min(new_states, (e.n_states - len(last.states)) / batch)
+        new_pairs = min(new_pairs, ((e.tries > 0).sum() - last.n_pairs) / batch)
+    late = new_states < _KNOWN_STATES and model.plan.stranded < _STRANDED
+    return bool(
+        new_states < (_NEW_OBSERVATIONS if model.decoded else _NEW_STATES)
+        and new_pairs < (_LATE_PAIRS if late else _NEW_PAIRS)
+    )
+
+
+def is_exhausted(model: Model, steps: int) -> bool:
+    """Say whether the pairs have been tried so often that a goal would have shown."""
+    return bool(steps >= min(MAX_STEPS, _EXHAUSTING_TRIES * (model.experience.tries > 0).sum()))
 
 
 def is_ready(
     model: Model, settings: Settings, steps: int, covered: bool, last_policy: np.ndarray
 ) -> bool:
     """Say whether the groups are worth handing to an agent, or more steps are unlikely to help."""
-    if steps >= MAX_STEPS or not covered:
-        return steps >= MAX_STEPS
-    if steps >= _TRIES_WITHOUT_REWARD * (model.experience.tries > 0).sum():
+    if steps >= MAX_STEPS or (covered and is_exhausted(model, steps)):
         return True
+    pooled, plan = model.pooled, model.plan
+    # Chance hides outcomes of pairs that count as tried. In a small model, looking on is cheap.
+    least = min(_CHEAP_STEPS, 10 * (pooled.branching - 1) * (pooled.tries > 0).sum())
+    if not covered or steps < least:
+        return False
     if settings.objective == "dynamics":
         return bool(steps >= 5 * (model.experience.tries > 0).sum())
-    pooled = model.pooled
-    # Chance hides outcomes of pairs that count as tried. In a small model, looking on is cheap.
-    if steps < min(SMALL, 10 * (pooled.branching - 1) * (pooled.tries > 0).sum()):
+    # Observations in which no hidden states have been found yet look like one well-known state.
+    if not plan.stake or plan.idles or (model.decoded and not model.explained):
         return False
-    if not model.plan.stake or model.plan.idles:
-        return False
-    return model.loss(np.where(last_policy < 0, model.q_values.argmax(1), last_policy)) < SETTLED
+    policy = np.where(last_policy < 0, model.q_values.argmax(axis=1), last_policy)
+    return model.loss(policy) < _SETTLED_LOSS

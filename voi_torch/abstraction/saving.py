@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from voi_torch.abstraction.fit import Fit
 from voi_torch.abstraction.partition import Partition
-from voi_torch.abstraction.refit import Fit
 from voi_torch.abstraction.settings import OBJECTIVES, Settings
 from voi_torch.mdp.counts import TransitionCounts
 from voi_torch.mdp.explorer import Explorer

@@ -23,6 +23,8 @@ class Settings:
     lag: int
     features: np.ndarray | Callable[[np.ndarray], Any] | None
     seed: int
+    cells: bool = False
+    """Whether the states are cells of a continuous space, as the encoder last said."""
 
     def __post_init__(self) -> None:
         self.max_groups = whole_number("max_groups", self.max_groups)
@@ -54,7 +56,7 @@ class Settings:
         return None if self.features is None else self.features[states]
 
     def seed_at(self, steps: int) -> int:
-        """Return the seed of whatever is drawn after ``steps`` steps, so that none need be saved."""
+        """Return the seed of what is drawn after ``steps`` steps, so that none need be saved."""
         return (self.seed * 1_000_003 + steps) % 2**31
 
 

@@ -20,14 +20,16 @@ _GROUP_PRICE = 0.25
 _FEW_GROUPS, _SMALL_WORK = 12, 500_000
 
 
-def choose_actions(plan: Plan, max_groups: int, preferred: np.ndarray | None) -> np.ndarray:
+def choose_actions(
+    plan: Plan, max_groups: int, preferred: np.ndarray | None, tie: float
+) -> np.ndarray:
     """Return a best action for each state, using at most ``max_groups`` different ones.
 
-    Ties go to the ``preferred`` action, and then to the action that suits the most states.
+    Among actions within ``tie`` of the best, the ``preferred`` one wins, and then the one that
+    suits the most states.
     """
     weights, regrets = plan.occupancy, plan.values[:, None] - plan.q_values
     regrets[weights == 0] = 0
-    tie = 1e-4 * plan.stake
     if plan.experience.n_actions > max_groups:
         allowed, least = np.zeros(regrets.shape[1], dtype=bool), np.full((len(weights), 1), np.inf)
         for _ in range(max_groups):
@@ -48,6 +50,8 @@ class Compressor:
     Args:
         features: The user's features of the model's states, ``[n, d]``.
         preferred: The action that each state's present group stands for, or -1, ``[n]``.
+        strict: Count time spent on another action than the plan's as loss too. A model over
+            cells understates small differences, which add up over an episode.
     """
 
     def __init__(
@@ -57,9 +61,12 @@ class Compressor:
         tolerance: float,
         features: np.ndarray | None = None,
         preferred: np.ndarray | None = None,
+        strict: bool = False,
     ) -> None:
         self.plan, self.max_groups, self.tolerance = plan, max_groups, tolerance
-        self.weights, self.actions = plan.occupancy, choose_actions(plan, max_groups, preferred)
+        self.weights, self._strict = plan.occupancy, strict
+        tie = 0.0 if strict else 1e-4 * plan.stake
+        self.actions = choose_actions(plan, max_groups, preferred, tie)
         self._scale = plan.experience.evened(self.weights)
         weights, values = torch.from_numpy(self.weights), plan.values
         columns = np.zeros((len(values), plan.experience.n_actions + 1))
@@ -77,7 +84,8 @@ class Compressor:
         """Return the loss of the policy that an agent who sees only the groups would learn."""
         plan, n_groups = self.plan, int(labels.max()) + 1
         reduced = Plan(plan.experience.pooled(labels, n_groups, self._scale), plan.discount)
-        return plan.loss(reduced.policy[labels])
+        policy = reduced.policy[labels]
+        return max(plan.loss(policy), float(self.weights @ (policy != self.actions)) * self._strict)
 
     def judge(self, labels: np.ndarray) -> Level:
         level, n_actions = measure(self.problem, labels), self.plan.experience.n_actions

@@ -18,7 +18,7 @@ from voi_torch.mdp.steps import MAX_REWARD, STEP_BYTES, pack_step, whole_number
 from voi_torch.mdp.tabular import TabularMDP
 
 MAX_PAIRS = 2**51
-_BUFFER_STEPS = 16_384
+_BUFFER_STEPS = 65_536
 _FORGOTTEN = 1e-12
 _TERMINATED, _TRUNCATED = 1, 2
 

@@ -46,7 +46,7 @@ class Decoding(NamedTuple):
 def could_help(experience: Experience) -> bool:
     """Say whether states have many successors, and too few steps of their own to know them."""
     typical_tries = np.square(experience.tries).sum() / experience.weights.sum()
-    return _MAYBE_NOISY <= experience.branching and typical_tries < 10 * experience.branching
+    return experience.branching >= _MAYBE_NOISY and typical_tries < 10 * experience.branching
 
 
 def helps(experience: Experience, decoding: Decoding) -> bool:

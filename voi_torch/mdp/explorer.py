@@ -17,7 +17,7 @@ _EPSILON = 0.05
 _BONUS = 0.3
 _BLIND_BONUS = 0.01
 _LEAST_PATIENCE, _PATIENCE = 50, 0.02
-_NUMBERS = ("discount", "optimism", "bonus", "least_step", "patience", "news")
+_NUMBERS = ("discount", "optimism", "bonus", "least_step", "patience", "news", "curious")
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Explorer:
         least_step: The step size of Q-learning never falls below this.
         patience: The steps to take before planning anew. Infinite if states are pooled.
         news: The pairs tried for the first time since the plan.
+        curious: Whether tried pairs get a bonus at all.
     """
 
     rows: dict[int, int]
@@ -44,11 +45,14 @@ class Explorer:
     least_step: float = 1.0
     patience: float = _LEAST_PATIENCE
     news: float = 0.0
+    curious: float = True
 
     @classmethod
-    def blank(cls, n_actions: int, discount: float = 0.0, seed: int = 0) -> "Explorer":
+    def blank(
+        cls, n_actions: int, discount: float = 0.0, seed: int = 0, curious: bool = True
+    ) -> "Explorer":
         """Return an explorer that knows nothing."""
-        return cls({}, [], [], n_actions, random.Random(seed), discount)
+        return cls({}, [], [], n_actions, random.Random(seed), discount, curious=curious)
 
     def planned(
         self, states: np.ndarray, experience: Experience, units: np.ndarray | None = None
@@ -58,12 +62,14 @@ class Explorer:
         if not len(states):
             return self
         transitions, rewards = e.transitions(), e.pair_means(e.sums[1])
-        if low == high == 0:  # With no reward in sight, look where the tries are fewest.
+        if not self.curious:
+            bonus = 0.0
+        elif low == high == 0:  # With no reward in sight, look where the tries are fewest.
             bonus = _BLIND_BONUS
         else:
             known = solve(transitions, rewards, discount).max(axis=1)
             bonus = _BONUS * _deviation(e, discount * known.take(e.successors) * ~e.ended)
-        optimism = (max(high, 0) + bonus) / (1 - discount)
+        optimism = (max(high, 0) + bonus) / (1 - discount) + (low == high == 0)
         rewards = np.where(e.tries > 0, rewards + bonus / np.sqrt(e.tries.clip(min=1)), optimism)
         rows = range(len(states)) if units is None else units.tolist()
         patience = max(_LEAST_PATIENCE, _PATIENCE * e.weights.sum())

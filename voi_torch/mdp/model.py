@@ -1,5 +1,6 @@
 """The model behind a refit: experience, decoded where the data support that, and solved."""
 
+import copy
 from functools import cached_property
 
 import numpy as np
@@ -38,6 +39,19 @@ class Model:
         self.units, self.pooled = np.arange(len(states)), experience
         if decoding is not None:
             self._pool(decoding.classes)
+
+    def restarted(self, values: np.ndarray) -> "Model":
+        """Return this model as it would be if built anew, with planning to start from ``values``."""
+        twin = copy.copy(self)
+        twin._start = values
+        for name in ("plan", "q_values"):
+            vars(twin).pop(name, None)
+        return twin
+
+    @property
+    def explained(self) -> bool:
+        """Whether the classes account for most of what a state's successors have in common."""
+        return self.decoding is not None and self.decoding.strength >= 2 * self.experience.branching
 
     def separate(self, kinds: np.ndarray) -> None:
         """Never pool states of different ``kinds``, ``[n]``. Call this before planning."""
@@ -106,9 +120,9 @@ class Model:
         scale = self.pooled.evened(self.plan.occupancy)[self.units] if as_agent else None
         return self.experience.pooled(labels, n_groups, scale).to_mdp(self.discount)
 
-    def explorer(self, seed: int) -> Explorer:
+    def explorer(self, seed: int, curious: bool) -> Explorer:
         """Return an optimistic planner. States whose class is in doubt explore on their own."""
-        blank = Explorer.blank(self.experience.n_actions, self.discount, seed)
+        blank = Explorer.blank(self.experience.n_actions, self.discount, seed, curious)
         if self.decoding is None:
             return blank.planned(self.states, self.experience)
         own = np.arange(len(self.states)) + self.pooled.n_states

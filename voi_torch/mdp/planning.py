@@ -16,7 +16,8 @@ def solve(
     transitions: Csr, rewards: np.ndarray, discount: float, start: np.ndarray | None = None
 ) -> np.ndarray:
     """Return the optimal action values ``[n, A]``, accurately enough to act on."""
-    return optimal_q_values(transitions, rewards, discount, True, start, _TOLERANCE)
+    tolerance = 1e-9 if len(rewards) <= 64 else _TOLERANCE  # Small models are solved directly.
+    return optimal_q_values(transitions, rewards, discount, True, start, tolerance)
 
 
 class Plan:
@@ -79,7 +80,7 @@ class Plan:
         return np.abs(values - self._idle_value) <= rounding - 0.05 * self._idle_value
 
     def loss(self, policy: np.ndarray) -> float:
-        """Return the share of the stake that actions ``[n]`` or their chances ``[n, A]`` give away."""
+        """Return the share of the stake lost by actions ``[n]`` or their chances ``[n, A]``."""
         if policy.ndim == 1:
             pairs = self._first + policy
             chain, regrets = self.transitions.take(pairs), self.values - self.q_values.take(pairs)

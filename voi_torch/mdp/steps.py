@@ -36,8 +36,8 @@ def read_indices(values: Any, name: str, limit: int) -> np.ndarray:
     """Return states or actions as int64, refusing any outside ``0 .. limit - 1``."""
     if type(values) is not np.ndarray or values.dtype != np.int64:
         values = to_numpy(values, f"The {name}")
-    elif values.view(np.uint64).max(initial=0) < limit:  # Negative numbers wrap to huge ones.
-        return values
+    elif not values.size or (wrapped := values.view(np.uint64)).item(wrapped.argmax()) < limit:
+        return values  # A negative number would have wrapped round to a huge one.
     valid = (values >= 0) & (values < np.float64(limit))
     if values.dtype.kind == "f":
         valid &= values == np.floor(values)
