@@ -5,11 +5,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from voi_torch.solver.exact import best_partitions
 from voi_torch.solver.hierarchy import labels_at, level_betas, merge_tree, split_groups
 from voi_torch.solver.moves import Mover, is_stable
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import merge_bounds, propose_splits
-from voi_torch.solver.search import ENUMERATE_UP_TO, partition, prepare, regroup
+from voi_torch.solver.search import ENUMERATE_UP_TO, partition, place_weightless, prepare, regroup
 from voi_torch.solver.spectral import Spectrum, converge_spectrum, leading_spectrum, spectral_labels
 from voi_torch.solver.terms import floored, plogp
 
@@ -77,11 +78,13 @@ def choose_partition(
     choice = Choice(labels, torch.full_like(labels[:, 0], n == 1, dtype=torch.bool))
     if n == 1:
         return choice
-    problem, spectrum = prepare(problem, 16, seed)
-    n_levels, most = _LEVELS, min(n, max(max_groups + 4, _LEVELS))
-    least_gain = torch.zeros_like(spectrum.values[:, 0])
+    least_gain = torch.zeros_like(problem.weights[:, 0])
     if n_samples is not None:
         least_gain += _noise_gain(least_gain + 2 * n) / n_samples
+    if n <= ENUMERATE_UP_TO and rule == "knee":
+        return _choose_among_optima(problem, max_groups, seed, least_gain)
+    problem, spectrum = prepare(problem, 16, seed)
+    n_levels, most = _LEVELS, min(n, max(max_groups + 4, _LEVELS))
     # Look ever further down the spectrum for a gap, while it is still high where it ends.
     for attempt in range(8 if n > 2 * ENUMERATE_UP_TO else 0):
         values = spectrum.values
@@ -117,6 +120,20 @@ def choose_partition(
         same = (count == m).nonzero().squeeze(1)
         labels[same] = partition(problem.select(same), m, seed, labels[same], effort)
     return choice.replace(members, Choice(labels, clear))
+
+
+def _choose_among_optima(
+    problem: Problem, max_groups: int, seed: int, least_gain: Tensor
+) -> Choice:
+    """Find the knee on the curve of the enumerated optima."""
+    n = problem.n_states
+    labels, scores = best_partitions(problem, n)
+    gains = scores.diff(prepend=scores[:, :1])
+    count, clear = find_knee(gains, n, least_gain.unsqueeze(1).expand_as(gains))
+    if not clear.all():
+        count = count.where(clear | ~_looks_random(problem, leading_spectrum(problem, n, seed)), 1)
+    labels = labels[torch.arange(len(count), device=count.device), count.clamp(max=max_groups) - 1]
+    return Choice(place_weightless(problem, labels, n), clear & (count <= max_groups))
 
 
 def _last_gap(values: Tensor) -> Tensor:

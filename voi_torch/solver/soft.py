@@ -75,8 +75,17 @@ def relax(objective: FreeEnergy, psi: Tensor, max_cycles: int = 512) -> tuple[Te
         reach = torch.where(better, reach.maximum(4 * length), (length / 4).clamp(min=2))
         psi = torch.where(done, psi, torch.where(better, jump, twice))
         done = done | (step.abs().amax((1, 2), keepdim=True) <= tolerance(psi))
-        if is_check(cycle) and done.all():
-            break
+        if is_check(cycle):
+            members = (~done.flatten()).nonzero().squeeze(1)
+            if not len(members):
+                break
+            if 4 * len(members) <= len(psi):
+                # The few that crawl go on alone.
+                rest = FreeEnergy(
+                    problem.select(members), objective.beta[members], objective.penalty
+                )
+                psi[members], done[members, 0, 0] = relax(rest, psi[members], max_cycles - cycle)
+                break
         groups = problem.gather_soft(psi)
     return psi, done.flatten()
 
@@ -124,12 +133,10 @@ def solve_soft(
         active &= grew
         if not active.any():
             break
-        trial, settled, trial_trace = settle(
-            torch.where(active[:, None, None], *same_width(trial, psi))
-        )
+        trial, settled, trial_trace = settle(_either(active, trial, psi))
         trial_value = objective.value(trial, problem.gather_soft(trial))
         active &= trial_value < value
-        psi = torch.where(active[:, None, None], *same_width(trial, psi))
+        psi = _either(active, trial, psi)
         value, converged = trial_value.where(active, value), settled.where(active, converged)
         trace = trial_trace if record and active.any() else trace
     return _used_first(psi, problem.weights), converged, trace
@@ -156,8 +163,8 @@ def solve_for_information(
         trial, settled, _ = solve_soft(FreeEnergy(problem, beta), psi, max_groups, seed)
         used = information(trial, problem.weights)
         fits, exceeds = (used <= limit) & ~done, (used > limit) & ~done
-        psi = torch.where(fits[:, None, None], *same_width(trial, psi))
-        beyond = torch.where(exceeds[:, None, None], *same_width(trial, beyond))
+        psi = _either(fits, trial, psi)
+        beyond = _either(exceeds, trial, beyond)
         low, high = beta.where(fits, low), beta.where(exceeds, high)
         converged = settled.where(fits, converged)
         done = done | (fits & (used >= 0.999 * limit)) | (high < 1.0005 * low) | (low > ceiling)
@@ -206,10 +213,11 @@ def merge_duplicates(problem: Problem, psi: Tensor) -> Tensor:
     return _used_first(psi, problem.weights)
 
 
-def same_width(*psis: Tensor) -> list[Tensor]:
-    """Pad partitions with free slots, so that all have as many columns as the widest."""
-    width = max(psi.shape[-1] for psi in psis)
-    return [torch.nn.functional.pad(psi, (0, width - psi.shape[-1])) for psi in psis]
+def _either(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """Take ``new`` for the members in ``mask``, padding the narrower partition with free slots."""
+    width = max(new.shape[-1], old.shape[-1])
+    new, old = (torch.nn.functional.pad(psi, (0, width - psi.shape[-1])) for psi in (new, old))
+    return torch.where(mask[:, None, None], new, old)
 
 
 def _used_first(psi: Tensor, weights: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def normalised_exp_(logits: Tensor) -> Tensor:
     """
     least = -40 if logits.dtype == torch.float32 else -300
     odds = logits.sub_(logits.amax(-1, keepdim=True)).clamp_(min=least).exp_()
-    odds = torch.nn.functional.threshold_(odds, 2 * math.exp(least), 0)
+    odds = torch.threshold_(odds, 2 * math.exp(least), 0)
     return odds.div_(odds.sum(-1, keepdim=True))
 
 
