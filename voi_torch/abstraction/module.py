@@ -31,9 +31,10 @@ class StateAbstraction(nn.Module):
     """Learn online which of the ground states ``0 .. n_states - 1`` an agent may treat as one.
 
     Feed it steps with :meth:`record` or :meth:`observe`. It refits whenever they have grown by a
-    fifth, or less often once refits change nothing, and maps each state to an id below :attr:`n_ids`. ``eval()`` freezes it: no counting
-    and no scheduled refits. Before the first refit a state's id is its number modulo ``n_ids``.
-    After it, an unseen state gets the id that rarely seen states have most often.
+    fifth, or less often once refits change nothing, and maps each state to an id below
+    :attr:`n_ids`. ``eval()`` freezes it: no counting and no scheduled refits. Before the first
+    refit a state's id is its number modulo ``n_ids``. After it, an unseen state gets the id that
+    best suits the rarely seen ones.
 
     What it learns is kept on the host in int64 and float64, outside the module's buffers.
     ``to``, ``half`` and the like only choose the device and dtype of results.
@@ -44,8 +45,9 @@ class StateAbstraction(nn.Module):
         max_groups: The most groups to use.
         encoder: A module that turns observations into ground states, kept for ``state_dict``.
         objective: ``"control"`` decodes hidden states where the data support that, and groups
-            what calls for the same decision. ``"decode"`` always decodes, and ``"compress"``
-            never does. ``"dynamics"`` ignores rewards, and groups states with like futures.
+            what calls for the same decision. ``"decode"`` always decodes, and keeps the hidden
+            states as the groups if they fit. ``"compress"`` never decodes. ``"dynamics"``
+            ignores rewards, and groups states with like futures.
         discount: The discount of the planner.
         tolerance: The share of the gain over a random policy that grouping may give away.
         lag: For ``"dynamics"``, how many steps ahead the futures lie.
@@ -149,7 +151,8 @@ class StateAbstraction(nn.Module):
     ) -> None:
         """Count one step of many environments, as :meth:`observe` would.
 
-        After the warm-up, refits are at least 250 such calls apart.
+        After the warm-up, refits are 250 to 2,000 such calls apart, or more: the wider the batch,
+        the longer.
         """
         if self.training:
             columns = (states, actions, rewards, next_states, terminated, truncated)
@@ -226,6 +229,13 @@ class StateAbstraction(nn.Module):
         return self._tensor(group_chain(experience, self._partition.ids_of(states), self.n_ids))
 
     @property
+    def classes(self) -> Tensor:
+        """The hidden state decoded for each ground state, or -1 if none, ``[n_states]``."""
+        classes = np.full(self.n_states, -1)
+        classes[self._fit.states[: len(self._fit.classes)]] = self._fit.classes
+        return self._tensor(classes)
+
+    @property
     def n_groups(self) -> int:
         """The number of ids in use. They need not be the lowest ones."""
         return self._partition.n_groups
@@ -247,6 +257,10 @@ class StateAbstraction(nn.Module):
     @property
     def discount(self) -> float:
         return self._settings.discount
+
+    @property
+    def tolerance(self) -> float:
+        return self._settings.tolerance
 
     # Planning
 
@@ -423,6 +437,9 @@ class StateAbstraction(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        others: list[str] = []
+        report = (missing_keys, others, error_msgs)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *report)
         saved = section(state_dict, prefix)
         if not saved:  # An error only if the caller is strict.
             missing_keys.append(prefix + "format")
@@ -433,6 +450,8 @@ class StateAbstraction(nn.Module):
             saving.try_encoder(self.encoder, section(saved, "encoder."))
         except (ValueError, TypeError, IndexError, RuntimeError) as error:
             raise saving.MismatchError(str(error)) from error
+        mine = saving.names(self._settings)
+        unexpected_keys.extend(key for key in others if key[len(prefix) :] not in mine)
         self.counts.adopt(learned.counts)
         self._settings.seed = learned.seed
         more = {"_explorer": learned.explorer, "hold_ids": learned.hold_ids}

@@ -36,7 +36,7 @@ def name_groups(model: Model, found: Grouping, old: Partition, afresh: bool) -> 
     """Give the groups ids: ``0, 1, ...`` if ``afresh``, and otherwise those they inherit."""
     level = found.level
     # A state that was never left has no future to judge, but its past may reveal its class.
-    listed = model.pooled.visits[model.units] > 0
+    listed = model.known
     states, visits = model.states[listed], model.experience.visits[listed]
     candidates, chances = (table[listed] for table in soft_rows(model, found))
     groups = candidates[:, 0]
@@ -51,8 +51,8 @@ def name_groups(model: Model, found: Grouping, old: Partition, afresh: bool) -> 
     actions = np.full(old.n_ids, -1) if afresh else old.actions.copy()
     actions[names[used]] = level.actions[used]
     # An unseen state is most like the states seen least, and gets the action best for them.
-    rarity = (visits + 1) ** -2.0
-    merits = np.append(rarity @ model.q_values[listed], 0)[level.actions]
+    rarity = model.rarity[listed]
+    merits = np.append(model.typical_q_values, 0)[level.actions]
     suited = used & (merits == merits[used].max())
     default = int(names[(np.bincount(groups, rarity, level.n_groups) * suited).argmax()])
     return Partition(old.n_states, states, names[candidates], chances, default, actions)

@@ -7,11 +7,12 @@ from voi_torch.abstraction.settings import Settings
 from voi_torch.mdp.model import Model
 
 MAX_STEPS = 1_000_000
-# The most steps in a hundred that may meet a new state, or an untried pair.
-_NEW_STATES, _NEW_OBSERVATIONS, _NEW_PAIRS = 0.05, 0.12, 0.01
+# The share of steps that may meet a new state, or an untried pair.
+_NEW_STATES, _NEW_OBSERVATIONS, _NEW_PAIRS = 0.05, 0.15, 0.01
 # An untried pair matters less once nearly every state is known, and has a way to a goal.
 _KNOWN_STATES, _STRANDED, _LATE_PAIRS = 0.005, 0.02, 0.15
-_SETTLED_LOSS = 0.05
+# What the last policy may lose in the present model, and with the errors of decoding included.
+_SETTLED_LOSS, _DECODED_LOSS = 0.05, 0.08
 _CHEAP_STEPS = 3000
 _EXHAUSTING_TRIES = 200
 
@@ -57,4 +58,4 @@ def is_ready(
     if not plan.stake or plan.idles or (model.decoded and not model.explained):
         return False
     policy = np.where(last_policy < 0, model.q_values.argmax(axis=1), last_policy)
-    return model.loss(policy) < _SETTLED_LOSS
+    return model.loss(policy) < (_DECODED_LOSS if model.decoded else _SETTLED_LOSS)

@@ -64,7 +64,9 @@ def refit(
             found = grouping.for_control(
                 model, settings, features, start, old.actions, last.accepted, seed
             )
-            found = grouping.rehearsed(found, seed) if handing_over else found
+            goal_just_found = start is None and last.version > 0 and model.plan.idle_value < 0
+            if handing_over or (goal_just_found and not exploring):
+                found = grouping.rehearsed(found, seed)
         first = last.origin == Origin.NOTHING and (exploring or not distinct)
         new = name_groups(model, found, old, afresh=handing_over or first)
         fit = replace(fit, origin=int(origin), released=last.released or not warming)

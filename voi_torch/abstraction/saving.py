@@ -16,7 +16,7 @@ from voi_torch.mdp.explorer import Explorer
 from voi_torch.mdp.saved import pack, section, unpack
 
 FORMAT = 1
-_OPTIONS = ("n_states", "n_ids", "objective", "discount", "tolerance", "lag", "has features")
+_OPTIONS = ("n_states", "max_groups", "objective", "discount", "tolerance", "lag", "features")
 
 
 class MismatchError(ValueError, RuntimeError):
@@ -62,6 +62,12 @@ def save(learned: Learned, settings: Settings) -> dict[str, Tensor]:
     }
 
 
+def names(settings: Settings) -> set[str]:
+    """Return the names of what ``save`` returns."""
+    empty = Learned(TransitionCounts(1), Fit(), Partition.hard(1, 1), None, False, 0)
+    return set(save(empty, settings))
+
+
 def _restore(like: Any, saved: Mapping[str, Any]) -> Any:
     kinds = {"i": int, "f": float, "b": bool}
     types = {name: kinds[np.asarray(x).dtype.kind] for name, x in _fields(like).items()}
@@ -95,8 +101,8 @@ def load(saved: Mapping[str, Any], settings: Settings, like: TransitionCounts) -
         if theirs != mine:
             show = (lambda x: repr(OBJECTIVES[int(x)])) if name == "objective" else "{:.15g}".format
             raise ValueError(
-                f"The saved abstraction has {name.replace('n_ids', 'max_groups')} = {show(theirs)}, "
-                f"but this one has {show(mine)}. Build it with the saved settings."
+                f"The saved abstraction has {name} = {show(theirs)}, but this one has "
+                f"{show(mine)}. Build it with the saved settings."
             )
     counts = like.copy()
     counts.load_state_dict(section(saved, "counts_"))

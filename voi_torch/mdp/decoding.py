@@ -51,7 +51,8 @@ def could_help(experience: Experience) -> bool:
 
 def helps(experience: Experience, decoding: Decoding) -> bool:
     """Say whether a state's class predicts its successors better than its own steps do."""
-    needed = experience.weights.sum() / (experience.tries > 0).sum()
+    mean_tries = experience.weights.sum() / (experience.tries > 0).sum()
+    needed = min(mean_tries, 10 * experience.branching)
     if experience.branching < _CLEARLY_NOISY:
         needed = max(needed, 4 * experience.branching)
     return bool(decoding.strength >= needed)

@@ -41,7 +41,7 @@ class Model:
             self._pool(decoding.classes)
 
     def restarted(self, values: np.ndarray) -> "Model":
-        """Return this model as it would be if built anew, with planning to start from ``values``."""
+        """Return this model as if it were built anew, to plan from ``values``."""
         twin = copy.copy(self)
         twin._start = values
         for name in ("plan", "q_values"):
@@ -90,26 +90,46 @@ class Model:
             q = (e.per_pair(e.sums[1] + future) + strength * pooled) / (e.tries + strength)
         return q
 
+    @cached_property
+    def known(self) -> np.ndarray:
+        """Whether each state, or another of its class, has been left, ``[n]``."""
+        return self.pooled.visits[self.units] > 0
+
+    @cached_property
+    def rarity(self) -> np.ndarray:
+        """How much each known state has to say about those not yet seen, ``[n]``."""
+        return self.known * (self.experience.visits + 1) ** -2.0
+
+    @property
+    def typical_q_values(self) -> np.ndarray:
+        """The action values of an unseen state, ``[A]``."""
+        return self.rarity @ self.q_values / self.rarity.sum()
+
     def q_values_of(self, states: np.ndarray) -> np.ndarray:
         """Return the action values of any ground states, ``[..., A]``."""
         if not len(self.states):
             return np.zeros((*states.shape, self.experience.n_actions))
-        known = self.pooled.visits[self.units] > 0
-        rarity = known * (self.experience.visits + 1) ** -2.0
         places, found = find(self.states, states)
-        typical = rarity @ self.q_values / rarity.sum()
-        return np.where((found & known[places])[..., None], self.q_values[places], typical)
+        found &= self.known[places]
+        return np.where(found[..., None], self.q_values[places], self.typical_q_values)
 
     def loss(self, policy: np.ndarray) -> float:
-        """Return the share of the stake that a policy ``[n]`` over the states gives away."""
-        if not self.decoded:
+        """Return the share of the stake that a policy ``[n]`` over the states gives away.
+
+        If they are decoded, that includes what is lost in observations that were put in the wrong
+        class, and in those not yet seen, which are as frequent as those seen once.
+        """
+        if self.decoding is None:
             return self.plan.loss(policy)
-        shape = self.pooled.tries.shape
-        pairs = self.units * shape[1] + policy
-        shares = np.bincount(pairs, self.experience.visits + 1e-9, shape[0] * shape[1]).reshape(
-            shape
-        )
-        return self.plan.loss(shares / shares.sum(axis=1, keepdims=True))
+        visits, shape = self.experience.visits, self.pooled.tries.shape
+        pairs = self.candidates * shape[1] + policy[:, None]
+        weights = self.decoding.chances * (visits[:, None] + 1e-9)
+        shares = np.bincount(pairs.ravel(), weights.ravel(), shape[0] * shape[1]).reshape(shape)
+        shares /= (totals := shares.sum(axis=1).clip(min=1e-300))[:, None]
+        unseen = (np.bincount(self.units, visits * (visits < 1.5)) / totals).clip(max=1)
+        shares *= 1 - unseen[:, None]
+        shares[:, self.typical_q_values.argmax()] += unseen
+        return self.plan.loss(shares)
 
     def reduced(self, labels: np.ndarray, n_groups: int, as_agent: bool) -> TabularMDP:
         """Return the MDP over groups of states.

@@ -45,7 +45,7 @@ class Plan:
         return float(self.experience.initial @ self.values)
 
     @cached_property
-    def _idle_value(self) -> float:
+    def idle_value(self) -> float:
         """The return of earning the median reward for ever."""
         return float(np.median(self.rewards[self.experience.tries > 0])) / (1 - self.discount)
 
@@ -61,8 +61,8 @@ class Plan:
         floor = float(self.experience.initial @ values)
         if self.optimum - floor <= 3e-3 * abs(floor):
             return 0.0
-        if floor < self._idle_value < min(0, self.optimum) and not self.idles:
-            floor = self._idle_value
+        if floor < self.idle_value < min(0, self.optimum) and not self.idles:
+            floor = self.idle_value
         return self.optimum - floor
 
     @property
@@ -77,7 +77,7 @@ class Plan:
 
     def _is_idle(self, values: float | np.ndarray) -> np.ndarray:
         rounding = 10 * _TOLERANCE * np.abs(self.values).max()
-        return np.abs(values - self._idle_value) <= rounding - 0.05 * self._idle_value
+        return np.abs(values - self.idle_value) <= rounding - 0.05 * self.idle_value
 
     def loss(self, policy: np.ndarray) -> float:
         """Return the share of the stake lost by actions ``[n]`` or their chances ``[n, A]``."""

@@ -19,7 +19,7 @@ def section(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def unpack(state_dict: Mapping[str, Any], **kinds: type) -> list[Any]:
-    """Return copies of the named entries as arrays of their kind, or numbers if they have no axes."""
+    """Return copies of the named entries: arrays of their kind, or numbers if without axes."""
     values = []
     for name, kind in kinds.items():
         saved = state_dict.get(name)

@@ -54,7 +54,7 @@ class CountMixture:
     def splits(
         self, labels: Tensor, n_groups: int, seed: int, n_steps: int = 6, n_updates: int = 8
     ) -> tuple[Tensor, Tensor]:
-        """Cut every group in two. Return who leaves, ``[n]``, and the gain in log evidence, ``[m]``.
+        """Cut every group in two. Return who leaves, ``[n]``, and the evidence gained, ``[m]``.
 
         The cut starts along the top singular vector. The gain is the variational bound, which
         credits a cut for the states that it leaves undecided.
@@ -95,7 +95,7 @@ class CountMixture:
         return side, gain.masked_fill_((n_leaving == 0) | (n_leaving == sizes), -math.inf)
 
     def merges(self, labels: Tensor, n_groups: int, n_tried: int = 4) -> tuple[Tensor, Tensor]:
-        """Return each group's best partner and the gain in log evidence of merging, both ``[m]``."""
+        """Return each group's best partner and the log evidence that merging gains, ``[m]``."""
         sums, sizes = self._gather(labels, n_groups)
         roots = (sums * (self.sign > 0)).sqrt_()
         roots /= floored(roots.norm(dim=1, keepdim=True))
