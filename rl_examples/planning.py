@@ -17,7 +17,7 @@ from voi_torch.wrappers import AggregateObservation
 
 @dataclass
 class Args:
-    env_id: str = "Taxi-v4"
+    env_id: str = "voi_torch/BlockMDP-v0"
     """An environment with a known model, so that policies can be scored exactly."""
     steps: int = 20_000
     """Steps in the real environment."""

@@ -25,6 +25,7 @@ SPACES = [
     spaces.Box(0, 1, (3,), np.bool_),
     spaces.Box(-np.inf, np.inf, (3,), np.int64),
     spaces.Box(0, 1, ()),
+    spaces.Box(np.float32([0, 1]), np.float32([1, 1])),
     spaces.Box(-np.inf, np.inf, (4, 10)),
     REAL,
     IMAGE,

@@ -29,11 +29,11 @@ def test_q_learning_is_ahead_behind_the_wrapper():
 
 
 def test_planning_finds_good_policies():
-    script, args = load("planning", f"{MAZE} --steps 4000 --model-steps 15000")
-    maze = Maze(4)
+    script, args = load("planning", f"{MAZE} --steps 4000 --model-steps 10000")
+    maze = Maze(3, slip=0)
 
     assert script["main"](args)["reduced MDP, solved"] > 0.9
-    assert Scorer(maze)(script["train_inside"](maze.mdp, args)) > 0.8
+    assert Scorer(maze)(script["train_inside"](maze.mdp, args)) > 0.99
 
 
 def test_offline_reads_a_file(tmp_path):

@@ -29,9 +29,9 @@ class Bounds:
         self._lowest, self._highest = low.reshape(-1, 1), high.reshape(-1, 1)
         if not whole:
             # Environments round their limits to float32. Finite limits also shut out infinity.
-            largest = np.finfo(np.float64).max
-            self._lowest = np.maximum(self._lowest - 1e-6 * np.abs(self._lowest), -largest)
-            self._highest = np.minimum(self._highest + 1e-6 * np.abs(self._highest), largest)
+            lowest, highest = self._lowest.clip(min=-1e300), self._highest.clip(max=1e300)
+            self._lowest = lowest - 1e-6 * np.abs(lowest)
+            self._highest = highest + 1e-6 * np.abs(highest)
         self._operands = Repeated(self._lowest, self._highest)
 
     def values(self, value: Any) -> list[float]:
