@@ -33,7 +33,8 @@ class Fit:
     """The state of the last refit, besides the partition.
 
     Attributes:
-        states: The states seen, to which ``classes``, ``values`` and ``policy`` belong.
+        states: The states seen, to which ``classes``, ``policy``, ``values`` and
+            ``tries`` belong.
         classes: The last decoding, or nothing if the states are not pooled.
         rejected: The step at which a decoding was last found useless.
         quiet: How many refits in a row, since the warm-up, found nothing to change.
@@ -48,6 +49,7 @@ class Fit:
     classes: np.ndarray = field(default_factory=_no_integers)
     policy: np.ndarray = field(default_factory=_no_integers)
     values: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    tries: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
     curve: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
     origin: int = int(Origin.NOTHING)
     rejected: int = 0
@@ -64,6 +66,7 @@ class Fit:
             steps=steps,
             n_pairs=int((model.experience.tries > 0).sum()),
             states=model.states,
+            tries=model.experience.tries,
             classes=_no_integers() if model.decoding is None else model.decoding.classes,
             policy=model.q_values.argmax(axis=1),
             values=model.plan.values[model.units],

@@ -58,6 +58,7 @@ def for_control(
     features: np.ndarray | None,
     old: np.ndarray | None,
     old_actions: np.ndarray,
+    misread: np.ndarray,
     accepted: float,
     seed: int,
 ) -> Grouping:
@@ -66,10 +67,13 @@ def for_control(
     Args:
         old: The present ids of the units, with -1 for a new one, or ``None`` to start afresh.
         old_actions: The action that each id stands for.
+        misread: The ids whose states must move, because the agent takes another action there.
         accepted: The loss of the last search's best.
     """
     preferred = None if old is None else np.where(old < 0, -1, old_actions[old])
     compressor = _compressor(model, settings, features, preferred)
+    if old is not None:
+        old = np.where(misread[old], -1, old)
     n_units = model.pooled.n_states
     if settings.objective == "decode" and model.decoded and n_units <= settings.n_ids:
         level = compressor.judge(np.arange(n_units))

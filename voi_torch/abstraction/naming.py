@@ -7,6 +7,8 @@ from voi_torch.abstraction.grouping import Grouping, soft_rows
 from voi_torch.abstraction.partition import Partition, carry, overlap
 from voi_torch.mdp.model import Model
 
+_RARE_VISITS = 3
+
 
 def unit_ids(model: Model, old: Partition, with_default: bool = False) -> np.ndarray:
     """Return the id that most visits of each unit have, or -1 if none of its states has one."""
@@ -55,4 +57,7 @@ def name_groups(model: Model, found: Grouping, old: Partition, afresh: bool) -> 
     merits = np.append(model.typical_q_values, 0)[level.actions]
     suited = used & (merits == merits[used].max())
     default = int(names[(np.bincount(groups, rarity, level.n_groups) * suited).argmax()])
+    stays = suited if visits.min() < _RARE_VISITS else used
+    if not afresh and old.default in names[stays]:
+        default = old.default
     return Partition(old.n_states, states, names[candidates], chances, default, actions)

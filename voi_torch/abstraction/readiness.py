@@ -3,6 +3,7 @@
 import numpy as np
 
 from voi_torch.abstraction.fit import Fit
+from voi_torch.abstraction.partition import carry
 from voi_torch.abstraction.settings import Settings
 from voi_torch.mdp.model import Model
 
@@ -41,9 +42,7 @@ def is_exhausted(model: Model, steps: int) -> bool:
     return bool(steps >= min(MAX_STEPS, _EXHAUSTING_TRIES * (model.experience.tries > 0).sum()))
 
 
-def is_ready(
-    model: Model, settings: Settings, steps: int, covered: bool, last_policy: np.ndarray
-) -> bool:
+def is_ready(model: Model, settings: Settings, steps: int, covered: bool, last: Fit) -> bool:
     """Say whether the groups are worth handing to an agent, or more steps are unlikely to help."""
     if steps >= MAX_STEPS or (covered and is_exhausted(model, steps)):
         return True
@@ -55,7 +54,12 @@ def is_ready(
     if settings.objective == "dynamics":
         return bool(steps >= 5 * (model.experience.tries > 0).sum())
     # Observations in which no hidden states have been found yet look like one well-known state.
-    if not plan.stake or plan.idles or (model.decoded and not model.explained):
+    if model.decoding is not None:
+        growing = model.decoding.n_classes > 1.1 * (last.classes.max(initial=0) + 1)
+        if not model.explained or (growing and last.steps > steps / 2):
+            return False
+    if not plan.stake or plan.idles:
         return False
+    last_policy = carry(last.states, last.policy, model.states, -1)
     policy = np.where(last_policy < 0, model.q_values.argmax(axis=1), last_policy)
     return model.loss(policy) < (_DECODED_LOSS if model.decoded else _SETTLED_LOSS)

@@ -8,8 +8,9 @@ import torch
 
 from voi_torch.abstraction import grouping, readiness
 from voi_torch.abstraction.fit import Fit, Origin, build_model
+from voi_torch.abstraction.habits import bad_habits
 from voi_torch.abstraction.naming import name_groups, unit_ids
-from voi_torch.abstraction.partition import Partition, carry, overlap
+from voi_torch.abstraction.partition import Partition, overlap
 from voi_torch.abstraction.report import RefitReport
 from voi_torch.abstraction.settings import Settings
 from voi_torch.mdp.counts import TransitionCounts
@@ -39,8 +40,7 @@ def refit(
     model, features, rejected = build_model(counts, settings, last)
     states, seed = model.states, settings.seed_at(steps)
     covered = last.ready or readiness.is_covered(model, steps - last.steps, last)
-    last_policy = carry(last.states, last.policy, states, -1)
-    ready = last.ready or readiness.is_ready(model, settings, steps, covered, last_policy)
+    ready = last.ready or readiness.is_ready(model, settings, steps, covered, last)
     fit = replace(last.after(model, steps), ready=ready, rejected=rejected)
 
     warming = exploring and scheduled and not ready
@@ -61,9 +61,14 @@ def refit(
         elif origin == Origin.SPREAD:
             found = grouping.spread(model, settings, features, start, old.actions)
         else:
+            habits = np.full(old.n_ids, -1)
+            if start is not None and scheduled and not exploring:
+                decay = (counts.forgetting or 1) ** (steps - last.steps)
+                habits = bad_habits(model, last, old, decay)
             found = grouping.for_control(
-                model, settings, features, start, old.actions, last.accepted, seed
+                model, settings, features, start, old.actions, habits >= 0, last.accepted, seed
             )
+            old = replace(old, actions=np.where(habits < 0, old.actions, habits))
             goal_just_found = start is None and last.version > 0 and model.plan.idle_value < 0
             if handing_over or (goal_just_found and not exploring):
                 found = grouping.rehearsed(found, seed)

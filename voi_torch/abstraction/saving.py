@@ -113,6 +113,7 @@ def load(saved: Mapping[str, Any], settings: Settings, like: TransitionCounts) -
     n = len(fit.states)
     if partition.n_ids != settings.n_ids or {
         len(fit.values),
+        len(fit.tries),
         len(fit.policy),
         len(fit.classes) or n,
     } != {n}:

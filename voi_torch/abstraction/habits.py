@@ -1,0 +1,38 @@
+"""What an agent has come to do with each id, read from the actions that it took.
+
+An agent can settle on a wrong action for an id, and Q-learning then takes very long to leave it.
+Moving the id's states to one for which it does the right thing is much quicker.
+"""
+
+import numpy as np
+
+from voi_torch.abstraction.fit import Fit
+from voi_torch.abstraction.partition import Partition, find
+from voi_torch.mdp.model import Model
+
+_LEAST_STEPS, _DOMINANT = 20, 0.6
+_OBEDIENT, _HARM = 0.3, 0.05
+
+
+def bad_habits(model: Model, last: Fit, old: Partition, decay: float) -> np.ndarray:
+    """Return the action that the agent prefers to each id's own, or -1, ``[n_ids]``.
+
+    There are none unless it mostly does what the ids stand for, and its habits cost it something.
+
+    Args:
+        decay: The weight that forgetting has left to the steps before the last refit.
+    """
+    e, none = model.experience, np.full(old.n_ids, -1)
+    places, found = find(last.states, model.states)
+    recent = e.tries - np.where(found[:, None], decay * last.tries[places], 0)
+    ids = old.ids_of(model.states)
+    taken = np.zeros((old.n_ids, e.n_actions))
+    np.add.at(taken, ids, recent.clip(min=0))
+    totals = taken.sum(axis=1)
+    firm = (totals >= _LEAST_STEPS) & (taken.max(axis=1) >= _DOMINANT * totals)
+    habits = np.where(firm & (taken.argmax(axis=1) != old.actions), taken.argmax(axis=1), -1)
+    if habits.max() < 0 or totals[firm & (habits < 0)].sum() < _OBEDIENT * totals.sum():
+        return none
+    meant = old.actions.clip(min=0)
+    harm = model.loss(np.where(habits < 0, meant, habits)[ids]) - model.loss(meant[ids])
+    return habits if harm > _HARM else none
