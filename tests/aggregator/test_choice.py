@@ -61,3 +61,10 @@ def test_the_finite_sample_rule_stops_at_its_bound():
     path = aggregate(matrix, 9).path
     reached = [level.beta <= 2 * 9 / level.information.exp() for level in path]
     assert aggregate(matrix, rule="finite_sample").n_groups == reached.index(False)
+
+
+def test_the_noise_in_a_small_block_is_not_taken_for_a_finer_knee():
+    same = (np.arange(200) < 24)[:, None] == (np.arange(200) < 24)
+    noise = np.random.default_rng(0).gamma(10, size=(200, 200))
+    inside, outside = (x / x.sum(1, keepdims=True) for x in (noise * same, noise * ~same))
+    assert aggregate(0.8 * inside + 0.2 * outside).labels.bincount().tolist() == [24, 176]

@@ -101,3 +101,33 @@ def test_a_warm_start_mends_errors_and_keeps_the_numbering(m):
     assert (
         aggregate(case.joint, m, counts=True, start=start).labels.numpy() == case.truth
     ).mean() > 0.995
+
+
+def symmetric_blocks(sizes, per_row, seed, stay=0.8):
+    """Counts from a simulator that samples every row equally often."""
+    truth = np.repeat(np.arange(len(sizes)), sizes)
+    same = truth[:, None] == truth
+    matrix = stay * same / same.sum(1, keepdims=True) + (1 - stay) * ~same / (~same).sum(1)[:, None]
+    return np.random.default_rng(seed).multinomial(per_row, matrix), truth
+
+
+def test_blocks_that_look_alike_from_outside_are_parted():
+    counts, truth = symmetric_blocks([20] * 30, 40, seed=0)
+    assert oracle.ari(truth, aggregate(counts, counts=True).labels) > 0.99
+    for start in (np.zeros(600), truth // 6):
+        assert aggregate(counts, counts=True, start=start).n_groups == 30
+    # Two blocks share a group, and another has two.
+    start = np.where(truth == 1, 0, truth) + 30 * ((truth == 5) & (np.arange(600) % 2 == 0))
+    assert oracle.ari(truth, aggregate(counts, 30, counts=True, start=start).labels) > 0.99
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_small_block_that_is_often_reached_is_found(seed):
+    counts, truth = symmetric_blocks([30, 970], 30, seed)
+    assert oracle.ari(truth, aggregate(counts, 2, counts=True).labels) > 0.95
+
+
+def test_a_few_states_that_keep_to_themselves_are_found():
+    case = cases.outliers(80, 6, seed=0)
+    counts = np.random.default_rng(0).multinomial(100, 0.5 * case.matrix + 0.5 / 80)
+    assert oracle.ari(case.truth, aggregate(counts, 6, counts=True).labels) == 1

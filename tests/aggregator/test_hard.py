@@ -107,12 +107,13 @@ def test_transient_states_count_under_the_default_weights():
     assert result.distortion > 0.01
 
 
-@pytest.mark.parametrize("n", [8, 60])
-def test_weightless_states_join_their_nearest_group(n):
+@pytest.mark.parametrize("m", [2, None])
+@pytest.mark.parametrize("n", [10, 60])
+def test_weightless_states_join_their_nearest_group(n, m):
     case = cases.dense(n, 2, seed=0)
     weights = np.ones(n)
     weights[[np.argmax(case.truth == 0), np.argmax(case.truth == 1)]] = 0
-    assert oracle.ari(case.truth, aggregate(case.matrix, 2, weights=weights).labels) == 1
+    assert oracle.ari(case.truth, aggregate(case.matrix, m, weights=weights).labels) == 1
 
 
 def test_rows_that_barely_differ_are_still_told_apart():
@@ -165,3 +166,7 @@ def test_a_large_sparse_chain_is_never_made_dense():
     matrix = scipy.sparse.csr_array((np.ones(n), (np.arange(n), targets)), shape=(n, n))
     result = aggregate(matrix, 2, weights=np.ones(n))
     np.testing.assert_allclose(result.phi, [[0, 1], [1, 0]])
+
+
+def test_a_start_with_few_groups_grows_to_the_count_asked():
+    assert aggregate(oracle.random_chain(100, seed=0)[0], 80, start=np.zeros(100)).n_groups == 80

@@ -90,10 +90,11 @@ def test_an_information_bound_is_met_and_used(device, limit):
     assert 0.98 * limit <= oracle.information(weights, result.psi.cpu().numpy()) <= limit + 1e-12
 
 
-def test_a_bound_inside_a_jump_keeps_a_nat_for_each_nat():
-    result = aggregate(np.kron(np.eye(2), np.full((2, 2), 0.5)), max_information=0.4)
-    assert float(result.information) == pytest.approx(0.4, rel=0.01)
-    assert float(result.distortion + result.information) == pytest.approx(np.log(2))
+@pytest.mark.parametrize(("limit", "max_groups"), [(0.4, None), (1.0, None), (1.0, 3)])
+def test_a_bound_inside_a_jump_keeps_a_nat_for_each_nat(limit, max_groups):
+    result = aggregate(np.eye(4), max_information=limit, max_groups=max_groups)
+    assert float(result.information) == pytest.approx(limit, rel=0.01)
+    assert float(result.information_kept) == pytest.approx(float(result.information))
 
 
 def test_the_entropy_penalty_leaves_alpha_out(device):

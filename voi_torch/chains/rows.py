@@ -78,6 +78,10 @@ class Rows(ABC):
     def _take(self, members: Tensor) -> Self: ...
 
     @abstractmethod
+    def diagonal(self) -> Tensor:
+        """Return the diagonals of square matrices, ``[B, n]``."""
+
+    @abstractmethod
     def cap_diagonal(self, caps: Tensor) -> Self:
         """Return square matrices whose diagonals are at most ``caps``, ``[B, n]``."""
 
@@ -146,6 +150,9 @@ class DenseRows(Rows):
 
     def group_sums(self, labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
         return self.rmatmul(membership(labels, weights, n_groups))
+
+    def diagonal(self) -> Tensor:
+        return self.values.diagonal(dim1=1, dim2=2)
 
     def cap_diagonal(self, caps: Tensor) -> Self:
         values = self.values.clone()
@@ -269,8 +276,17 @@ class SparseRows(Rows):
         sums.scatter_add_(0, cells, self.by_row(weights).mul_(self.values))
         return sums.view(batch, c, n_groups)
 
+    @cached_property
+    def _loops(self) -> Tensor:
+        return (self.row_indices == self.indices).nonzero().squeeze(1)
+
+    def diagonal(self) -> Tensor:
+        diagonal = self.values.new_zeros(self.shape[:2])
+        diagonal.view(-1)[self.indices[self._loops]] = self.values[self._loops]
+        return diagonal
+
     def cap_diagonal(self, caps: Tensor) -> Self:
-        loops = (self.row_indices == self.indices).nonzero().squeeze(1)
+        loops = self._loops
         capped = self.values[loops].minimum(caps.flatten()[self.indices[loops]])
         return self.with_values(self.values.index_copy(0, loops, capped))
 

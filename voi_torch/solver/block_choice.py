@@ -4,12 +4,24 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import Rows, membership
-from voi_torch.solver.blocks import block_problem, posterior
+from voi_torch.solver.blocks import (
+    block_problem,
+    counted_twice,
+    dependence,
+    hidden_splits,
+    posterior,
+)
 from voi_torch.solver.choice import Choice, find_knee
 from voi_torch.solver.hierarchy import labels_at, merge_tree
-from voi_torch.solver.problem import Problem, group_totals
-from voi_torch.solver.regroup import best_partners, choose_merges, close_gaps, propose_splits
-from voi_torch.solver.terms import own, plogp
+from voi_torch.solver.problem import group_totals
+from voi_torch.solver.regroup import (
+    Splits,
+    best_partners,
+    choose_merges,
+    close_gaps,
+    propose_splits,
+)
+from voi_torch.solver.terms import plogp
 
 
 def choose_blocks(
@@ -30,7 +42,7 @@ def choose_blocks(
     count = count.where(clear, used[:, 0]).minimum(used[:, 0])
 
     # Groups that were fitted to noise together can each look worth keeping. The whole must pay too.
-    saved = n * (_dependence(groups.sums[0].double()) + plogp(groups.alpha).sum(1))
+    saved = n * (dependence(groups.sums[0].double()) + plogp(groups.alpha).sum(1))
     rates = (used - 1) ** 2 / 2 * (n_samples / used**2).clamp(min=4).log()
     count = count.where(saved > rates[:, 0] + 6, 1)
     clear = (clear & ~(capped & (count == used[:, 0]))) | (count == 1)
@@ -42,22 +54,27 @@ def _split_and_merge(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the labels, the best gain left, ``[B, 1]``, and whether the cap held a split back."""
     n = links.shape[1]
-    for round_ in range(32):
+    for round_ in range(40):
         features = block_problem(links, psi)
         labels, m = posterior(features, features.gather_soft(psi)).max(-1).indices, psi.shape[-1]
         alpha = group_totals(features.weights, labels, m)
         used = (alpha > 0).sum(1, keepdim=True)
 
+        groups = features.gather(labels, m)
+        costs, partner = best_partners(features, groups)
+        loss = costs - counted_twice(groups, partner)
+        loss -= _split_price(alpha, alpha.gather(1, partner), n, used, n_samples)
+
         splits = propose_splits(features, labels, m, seed + round_, n_steps=4, n_updates=0)
-        leaving = group_totals(features.weights * splits.side, labels, m)
-        staying = (alpha - leaving).clamp_(min=0)
-        profit = splits.gain - _split_price(leaving, staying, n, used, n_samples)
+        profit = splits.gain - _price_of(splits, labels, alpha, n_samples)
+        if (stuck := (profit <= 0).all(1) & (loss > 0).all(1)).any():
+            hidden = hidden_splits(links, labels, m, seed + round_)[0]
+            hidden_profit = hidden.gain - _price_of(hidden, labels, alpha, n_samples)
+            profit = hidden_profit.where(stuck.unsqueeze(1), profit)
+            splits = splits._replace(side=hidden.side.where(stuck.unsqueeze(1), splits.side))
         place = profit.argsort(descending=True, stable=True).argsort()
         # The last rounds only merge, so that nothing is left that has not been tested.
-        going = (profit > 0) & (place < max_groups - used) & (round_ < 16)
-
-        costs, partner = _block_merges(features, labels, m)
-        loss = costs - _split_price(alpha, alpha.gather(1, partner), n, used, n_samples)
+        going = (profit > 0) & (place < max_groups - used) & (round_ < 24)
         if not (going | (loss <= 0)).any():
             break
         merged = choose_merges(loss, partner, quota=0).gather(1, labels)
@@ -72,6 +89,12 @@ def _split_and_merge(
     )
 
 
+def _price_of(splits: Splits, labels: Tensor, alpha: Tensor, n_samples: Tensor) -> Tensor:
+    n, used = labels.shape[1], (alpha > 0).sum(1, keepdim=True)
+    leaving = group_totals(splits.side.to(alpha.dtype), labels, alpha.shape[1]) / n
+    return _split_price(leaving, (alpha - leaving).clamp_(min=0), n, used, n_samples)
+
+
 def _split_price(
     mass: Tensor, other: Tensor, n_states: int, n_groups: Tensor, n_samples: Tensor
 ) -> Tensor:
@@ -82,22 +105,3 @@ def _split_price(
     naming = plogp(mass + other) - plogp(mass) - plogp(other)
     samples = (n_samples * mass.minimum(other) / n_groups).clamp(min=4)
     return naming + (n_groups * samples.log() + 6) / n_states
-
-
-def _block_merges(features: Problem, labels: Tensor, m: int) -> tuple[Tensor, Tensor]:
-    """Return each group's cheapest merge, as the fall in likelihood per state and the partner."""
-    groups = features.gather(labels, m)
-    costs, partner = best_partners(features, groups)
-    # Counts between the two groups stand in the features twice, as leaving and as arriving.
-    table = groups.sums[0]
-    inside = table.diagonal(dim1=1, dim2=2)
-    cells = torch.stack(
-        [inside, own(table, partner), own(table.mT, partner), inside.gather(1, partner)], -1
-    )
-    return costs - _dependence(cells.unflatten(-1, (2, 2))), partner
-
-
-def _dependence(table: Tensor) -> Tensor:
-    """Return the mutual information of the last two axes, times the table's total."""
-    whole = plogp(table).sum((-2, -1)) + plogp(table.sum((-2, -1)))
-    return whole - plogp(table.sum(-2)).sum(-1) - plogp(table.sum(-1)).sum(-1)

@@ -10,10 +10,16 @@ from torch import Tensor
 
 from voi_torch.chains.rows import Rows, membership
 from voi_torch.solver.problem import Groups, Problem, group_totals
-from voi_torch.solver.regroup import merge_bounds, merge_down, propose_splits
+from voi_torch.solver.regroup import (
+    Splits,
+    merge_bounds,
+    merge_down,
+    possible_merges,
+    propose_splits,
+)
 from voi_torch.solver.schedule import noise
 from voi_torch.solver.spectral import cluster_directions
-from voi_torch.solver.terms import KLTerm, floored
+from voi_torch.solver.terms import KLTerm, floored, own, plogp
 from voi_torch.solver.updates import assign_states, normalised_exp_
 
 #: Splits and merges are decided on a sample of about this many states a group.
@@ -41,7 +47,7 @@ def spectral_blocks(counts: Rows, vectors: Tensor, trust: Tensor, m: int, seed: 
     arrivals = counts.rmatmul(torch.ones_like(vectors[..., :1]))
     right = counts.rmatmul(vectors).div_(floored(arrivals))
     chosen = torch.arange(n, device=vectors.device)
-    if n > 2 * (size := min(_SAMPLE * m, max(4096, 16 * m))):
+    if n > 2 * (size := max(1024, min(_SAMPLE * m, 4096), 16 * m)):
         chosen = (noise(vectors, (size,), seed, stream=5) * n).long() % n
     sample = torch.cat([vectors.index_select(1, chosen), right.index_select(1, chosen)], -1)
     scale = floored(sample.square().mean(1, keepdim=True)).rsqrt_()
@@ -51,41 +57,97 @@ def spectral_blocks(counts: Rows, vectors: Tensor, trust: Tensor, m: int, seed: 
     axes = torch.linalg.eigh(torch.bmm(sample.mT, sample)).eigenvectors.flip(-1)
     ones = torch.ones_like(sample[..., 0])
     labels = cluster_directions(torch.bmm(sample, axes), ones / len(chosen), m, n_steps=2)
-    centres = torch.bmm(sample.mT, membership(labels, ones, m))
-    centres *= scale.mT / floored(centres.norm(dim=1, keepdim=True))
-    on_left, on_right = (2 * centres).chunk(2, 1)
-    return normalised_exp_(torch.bmm(vectors, on_left).baddbmm_(right, on_right))
+    # As in cluster_directions, a constant coordinate lets a large block lie near the origin.
+    centres = torch.bmm(
+        torch.nn.functional.pad(sample, (0, 1), value=1.0).mT, membership(labels, ones, m)
+    )
+    centres *= 2 / floored(centres.norm(dim=1, keepdim=True))
+    on_left, on_right = (centres[:, :-1] * scale.mT).chunk(2, 1)
+    return normalised_exp_(
+        torch.baddbmm(centres[:, -1:], vectors, on_left).baddbmm_(right, on_right)
+    )
 
 
 def fit_blocks(counts: Rows, psi: Tensor, seed: int, max_rounds: int = 24) -> Tensor:
     """Alternate posterior updates with splitting and merging, from ``psi``, until both rest."""
-    m = psi.shape[-1]
-    active = torch.ones_like(psi[:, :1, :1], dtype=torch.bool)
+    _, n, m = psi.shape
+    active = torch.ones_like(psi[:, 0, 0], dtype=torch.bool)
+    may_dig = active.clone()
     for round_ in range(max_rounds):
         features = block_problem(counts, psi)
         groups = features.gather_soft(psi)
         update = posterior(features, groups)
-        step = max(1, psi.shape[1] // 4096)
-        moved = (update[:, ::step] - psi[:, ::step]).abs_().sum(2, keepdim=True).mean(
-            1, keepdim=True
-        ) / 2
+        stride = max(1, n // 4096)
+        moved = (update[:, ::stride] - psi[:, ::stride]).abs_().sum(2).mean(1) / 2
         resting = moved < (0.015 if round_ else 0.03)
         # If two blocks share a group, another block has two, and those are unusually alike.
-        nearest = merge_bounds(features, groups).amin(2)
-        alike = (nearest.amin(1) < 0.4 * nearest.median(1).values) | (groups.alpha == 0).any(1)
-        due = (
-            (resting & alike[:, None, None])
-            | (~resting & bool(round_ % 2))
-            | (resting & (round_ > 1))
-        )
-        if (due := due & active).any():
+        nearest = merge_bounds(features, groups).amin(2).where(groups.alpha > 0, 0)
+        ranked = nearest.sort().values
+        alike = ranked[:, 0] <= 0.4 * ranked[:, m // 2]
+        due = active & torch.where(resting, alike | (round_ > 1), bool(round_ % 2))
+        if due.any():
             update, changed = _regroup(features, update, m, seed + round_, due)
             resting &= ~changed
-        psi = update if len(psi) == 1 else torch.where(active, update, psi)
+            spare = (nearest <= groups.alpha / 2).any(1)
+            if (digging := due & resting & spare & may_dig).any():
+                update, changed = _dig(counts, update, ranked[:, :1], seed + round_, digging)
+                resting, may_dig = resting & ~changed, may_dig & (changed | ~digging)
+        psi = _either(active, update, psi)
         active &= ~resting
         if not active.any():
             break
     return psi
+
+
+def hidden_splits(counts: Rows, labels: Tensor, m: int, seed: int) -> tuple[Splits, Problem]:
+    """Cut each group by its rows, and score the cuts by the block likelihood.
+
+    Two blocks that differ only in their counts to each other look the same from outside, so no
+    cut of the features parts them. Also returns the features of the ``2m`` halves.
+    """
+    rows = Problem(counts.values.new_full(labels.shape, 1 / labels.shape[1]), [KLTerm(counts)])
+    splits = propose_splits(rows, labels, m, seed, n_steps=4, n_updates=0)
+    halves = labels + m * splits.side
+    features = block_problem(counts, membership(halves, torch.ones_like(rows.weights), 2 * m))
+    groups = features.gather(halves, 2 * m)
+    sibling = torch.arange(2 * m, device=labels.device).roll(m).expand(len(labels), -1)
+    gain = possible_merges(features, groups).exact(sibling) - counted_twice(groups, sibling)
+    return splits._replace(gain=gain[:, :m]), features
+
+
+def counted_twice(groups: Groups, partner: Tensor) -> Tensor:
+    """Return by how much the features overstate a merge's cost, ``[B, m]``.
+
+    Counts between the two groups stand in them twice, as leaving and as arriving.
+    """
+    table = groups.sums[0]
+    inside = table.diagonal(dim1=1, dim2=2)
+    cells = [inside, own(table, partner), own(table.mT, partner), inside.gather(1, partner)]
+    return dependence(torch.stack(cells, -1).unflatten(-1, (2, 2)))
+
+
+def dependence(table: Tensor) -> Tensor:
+    """Return the mutual information of the last two axes, times the table's total."""
+    whole = plogp(table).sum((-2, -1)) + plogp(table.sum((-2, -1)))
+    return whole - plogp(table.sum(-2)).sum(-1) - plogp(table.sum(-1)).sum(-1)
+
+
+def _dig(
+    counts: Rows, psi: Tensor, cheapest: Tensor, seed: int, due: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Like ``_regroup``, with hidden splits."""
+    labels, m = psi.max(-1).indices, psi.shape[-1]
+    splits, features = hidden_splits(counts, labels, m, seed)
+    going = splits.gain > 2 * cheapest + group_totals(features.weights, labels, m)
+    if not (changed := due & going.any(1)).any():
+        return psi, changed
+    labels = merge_down(features, labels + m * (splits.side & going.gather(1, labels)), 2 * m, m)
+    return _either(changed, membership(labels, torch.ones_like(psi[..., 0]), m), psi), changed
+
+
+def _either(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """Take ``new`` for the members in ``mask``, which holds at least one."""
+    return new if len(mask) == 1 else torch.where(mask[:, None, None], new, old)
 
 
 def _regroup(
@@ -96,13 +158,12 @@ def _regroup(
     groups = sample.gather(labels, m)
     splits = propose_splits(sample, labels, m, seed, n_steps=3, n_updates=0)
     cheapest = merge_bounds(sample, groups).amin((1, 2)).where(groups.alpha.all(1), 0)
-    changed = due & (splits.gain.amax(1) > 1.2 * cheapest)[:, None, None]
+    changed = due & (splits.gain.amax(1) > 1.2 * cheapest)
     if not changed.any():
         return psi, changed
     going = (splits.gain > 1.2 * cheapest.unsqueeze(1)).gather(1, labels)
     labels = merge_down(sample, labels + m * (splits.side & going), 2 * m, m)
-    update = posterior(features, sample.gather(labels, m))
-    return update if len(psi) == 1 else torch.where(changed, update, psi), changed
+    return _either(changed, posterior(features, sample.gather(labels, m)), psi), changed
 
 
 def sample_groups(features: Problem, labels: Tensor, m: int, seed: int) -> tuple[Problem, Tensor]:

@@ -56,7 +56,8 @@ def find_knee(gains: Tensor, n_states: int, floor: Tensor | None = None) -> tupl
     sharpness[:, -1] = 1e-6
     sharpness = sharpness.where(real & (levels > 1), 0)
     best = sharpness.amax(1, keepdim=True)
-    bends = sharpness >= (0.9 * best).clamp(max=_CLEAR)
+    # Beside a very sharp knee, a finer one must be sharper too, or it is the end of some noise.
+    bends = sharpness >= (0.9 * best).minimum(best.clamp(max=1e4).pow(0.6).clamp(min=_CLEAR))
     if n_states > _FEW:
         # A long, smooth curve has no bend to speak of: keep the splits that gain above the mean.
         bends = bends.where(best >= _CLEAR, gains >= mean_gain[:, -1:])

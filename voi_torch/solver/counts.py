@@ -74,25 +74,35 @@ def partition_counts(
     if not len(members := (~plenty).nonzero().squeeze(1)):
         return choice
 
-    # Self-transitions tie a state to whichever group it is in, so keep what chance would give.
-    chance = (totals.square() / n_samples.unsqueeze(1))[members].float()
-    links = counts.select(members).to(torch.float32).cap_diagonal(chance + 3 * chance.sqrt() + 1)
-    first = None if start is None else start[members]
+    links, loners = _without_laziness(counts.select(members).to(torch.float32), totals[members])
+    # One group has no features to grow from, so it is no start.
+    first = start[members] if start is not None and start[members].any(1).all() else None
     blocks, doubtful = _fit_links(links, n_groups, max_groups, seed, first)
-    # Pure noise can leave no blocks to tell apart. Then only the rows can give n_groups.
-    short = blocks.labels.amax(1) + 1 < (n_groups or 0)
-    if len(rivals := (doubtful | short).nonzero().squeeze(1)):
+    if len(rivals := (doubtful | loners).nonzero().squeeze(1)):
         rows, part = fit_rows(members[rivals]), links.select(rivals)
         wins = _evidence(part, rows.labels) >= _evidence(part, blocks.labels[rivals])
-        wins |= short[rivals]
         blocks = blocks.replace(rivals[wins], Choice(*(x[wins] for x in rows)))
     return choice.replace(members, blocks)
+
+
+def _without_laziness(counts: Rows, totals: Tensor) -> tuple[Rows, Tensor]:
+    """Cut self-transitions to what chance gives: they tie a state to its group, right or wrong.
+
+    If only a few states keep to themselves, that is what marks them out. Such members are left
+    whole, and flagged.
+    """
+    totals = totals.float()
+    chance = totals.square() / totals.sum(1, keepdim=True)
+    caps = chance + 3 * chance.sqrt() + 1
+    lazy = (counts.diagonal() > caps + (0.1 * totals).clamp(min=4)).sum(1)
+    loners = (lazy > 0) & (lazy < (totals > 0).sum(1) / 4)
+    return counts.cap_diagonal(caps.masked_fill_(loners.unsqueeze(1), torch.inf)), loners
 
 
 def _fit_links(
     links: Rows, n_groups: int | None, max_groups: int, seed: int, start: Tensor | None
 ) -> tuple[Choice, Tensor]:
-    """Fit the block likelihood. Also says whether the spectrum shows more than the blocks do."""
+    """Fit the block likelihood. Also says whether the blocks may have missed something."""
     n = links.shape[1]
     totals = links.row_sums()
     n_samples = floored(totals.sum(1))
@@ -104,25 +114,49 @@ def _fit_links(
         spectrum = _count_spectrum(links, totals, edge, m, seed)
         excess = (spectrum.values[:, : m - 1] - 1.05 * edge.unsqueeze(1)).clamp_(min=0).sum(1)
         signal = floored(spectrum.values - edge.unsqueeze(1))
-        trust = (signal / signal[:, :1]).sqrt_().clamp_(min=0.5)
-        trust /= trust.square().mean(1, keepdim=True).sqrt_()
+        trust = (signal / signal[:, :1]).sqrt_()
+        trust[:, : m - 1].clamp_(min=0.5)
+        trust /= trust[:, :m].square().mean(1, keepdim=True).sqrt_()
         psi = spectral_blocks(links, spectrum.vectors, trust, m, seed)
     else:
         psi = membership(start, torch.ones_like(totals), n_groups or int(start.max()) + 1)
 
+    undecided = n_samples < 1
+    if n_groups is not None or start is None:
+        psi, undecided = _fit_or_retry(links, psi, seed, max_rounds=24 if n_groups else 4)
     if n_groups is None:
-        psi = fit_blocks(links, psi, seed, max_rounds=4) if start is None else psi
         choice = choose_blocks(links, psi, n_samples, max_groups, seed)
+        undecided = n_samples < 1  # Spare groups leave states undecided even in a good fit.
     else:
-        psi = fit_blocks(links, psi, seed)
-        choice = Choice(_fill_slots(links, psi, seed), torch.ones_like(excess, dtype=torch.bool))
+        choice = Choice(
+            _fill_slots(links, totals, psi, seed), torch.ones_like(excess, dtype=torch.bool)
+        )
+    if not totals.all():
+        choice = choice._replace(labels=_place_unleft(links, choice.labels))
     if not excess.any():
-        return choice, n_samples < 1
+        return choice, undecided
     hard = membership(choice.labels, torch.ones_like(totals), int(choice.labels.max()) + 1)
     table = torch.bmm(hard.mT, links.matmul(hard))
     expected = floored(table.sum(1, keepdim=True) * table.sum(2, keepdim=True))
     explained = (table.square() / expected).sum((1, 2)) - 1
-    return choice, (explained < 0.9 * excess) | (~choice.clear & (excess > 0))
+    return choice, undecided | (explained < 0.9 * excess) | (~choice.clear & (excess > 0))
+
+
+def _fit_or_retry(links: Rows, psi: Tensor, seed: int, max_rounds: int) -> tuple[Tensor, Tensor]:
+    """Fit blocks. If the states stay undecided, try again from how often each was reached.
+
+    Also says whether they still are.
+    """
+    psi = fit_blocks(links, psi, seed, max_rounds)
+    undecided = psi[:, :: max(1, psi.shape[1] // 4096)].amax(-1).mean(1) < 0.8
+    if len(members := undecided.nonzero().squeeze(1)):
+        part, m = links.select(members), psi.shape[-1]
+        size = part.transpose().row_sums().sqrt()
+        bands = (size / floored(size.amax(1, keepdim=True)) * m).long().clamp_(max=m - 1)
+        again = fit_blocks(part, membership(bands, torch.ones_like(size), m), seed, max_rounds)
+        better = (again.amax(-1).mean(1) > 0.9) & (again.amax(1) > 0.5).sum(1).gt(1)
+        psi[members[better]], undecided[members] = again[better], ~better
+    return psi, undecided
 
 
 def _count_spectrum(links: Rows, totals: Tensor, edge: Tensor, m: int, seed: int) -> Spectrum:
@@ -150,18 +184,17 @@ def _count_spectrum(links: Rows, totals: Tensor, edge: Tensor, m: int, seed: int
     return spectrum
 
 
-def _fill_slots(links: Rows, psi: Tensor, seed: int) -> Tensor:
-    """Harden ``psi``. Where that leaves slots free, give them the best splits."""
+def _fill_slots(links: Rows, totals: Tensor, psi: Tensor, seed: int) -> Tensor:
+    """Harden ``psi``. Where that leaves slots free, give them the best splits of the rows."""
     labels, m = psi.max(-1).indices, psi.shape[-1]
     ones = torch.ones_like(psi[..., 0])
+    rows = Problem(ones / ones.shape[1], [KLTerm(links)])
     for round_ in range(m.bit_length() + 4):
-        sizes = group_totals(ones, labels, m)
+        sizes = group_totals(totals, labels, m)
         if sizes.all():
             break
         labels, used = close_gaps(sizes).gather(1, labels), (sizes > 0).sum(1, keepdim=True)
-        splits = propose_splits(
-            block_problem(links, membership(labels, ones, m)), labels, m, seed + round_, 2, 0
-        )
+        splits = propose_splits(rows, labels, m, seed + round_, n_steps=2, n_updates=0)
         slot = used + splits.gain.argsort(descending=True, stable=True).argsort()
         going = ((slot < m) & (splits.gain > 1e-5)).gather(1, labels) & splits.side
         labels = torch.where(going, slot.gather(1, labels), labels)

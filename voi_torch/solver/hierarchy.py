@@ -21,7 +21,8 @@ def merge_tree(problem: Problem, groups: Groups) -> tuple[Tensor, Tensor]:
     batch, m = groups.alpha.shape
     identity = torch.arange(m, device=groups.alpha.device).expand(batch, -1)
     n_used = (groups.alpha > 0).sum(1, keepdim=True)
-    slots, gains = [identity], []
+    # A free slot may still hold weightless states. They go with the heaviest group.
+    slots, gains = [identity.where(groups.alpha > 0, groups.alpha.argmax(1, keepdim=True))], []
     for k in range(m, 1, -1):
         costs, partner = best_partners(problem, groups)
         cost, source = costs.min(1, keepdim=True)

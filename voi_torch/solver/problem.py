@@ -117,4 +117,8 @@ def group_totals(values: Tensor, labels: Tensor, n_groups: int) -> Tensor:
     """Add up one number per state within each group, giving ``[B, n_groups]``."""
     # Doubles, so that the order of a CUDA scatter leaves no trace in a float32 search.
     totals = values.new_zeros(len(values), n_groups, dtype=torch.float64)
+    if values.dtype == torch.float64 and values.is_cuda:
+        # Here the order would show, and this form adds in a fixed one.
+        members = torch.arange(len(labels), device=labels.device).unsqueeze(1)
+        return totals.index_put_((members, labels), values, accumulate=True)
     return totals.scatter_add_(1, labels, values.double()).to(values.dtype)

@@ -46,7 +46,7 @@ def propose_splits(
 
 def merge_bounds(problem: Problem, groups: Groups) -> Tensor:
     """Estimate from below what merging each pair costs, ``[B, m, m]``; infinite if impossible."""
-    return _merges(problem, groups).bounds
+    return possible_merges(problem, groups).bounds
 
 
 def best_partners(problem: Problem, groups: Groups, n_tried: int = 3) -> tuple[Tensor, Tensor]:
@@ -54,14 +54,15 @@ def best_partners(problem: Problem, groups: Groups, n_tried: int = 3) -> tuple[T
 
     A cost within rounding of nothing is returned as 0.
     """
-    merges = _merges(problem, groups)
+    merges = possible_merges(problem, groups)
     bounds, partners = merges.bounds.topk(min(n_tried, groups.alpha.shape[1]), largest=False)
     costs = torch.stack([merges.exact(partner) for partner in partners.unbind(-1)], -1)
     costs, choice = costs.masked_fill_(bounds.isinf(), torch.inf).min(-1)
     return costs, own(partners, choice)
 
 
-def _merges(problem: Problem, groups: Groups) -> Merges:
+def possible_merges(problem: Problem, groups: Groups) -> Merges:
+    """Add up the terms' costs of merging."""
     parts = [term.merges(sums, groups.alpha) for term, sums in problem.each(groups)]
     bounds, free = total(part.bounds for part in parts), groups.alpha == 0
     bounds.masked_fill_(free.unsqueeze(1) | free.unsqueeze(2), torch.inf)

@@ -14,8 +14,14 @@ from torch import Tensor
 
 from voi_torch.solver.exact import best_partitions
 from voi_torch.solver.moves import Mover, is_stable
-from voi_torch.solver.problem import Groups, Problem
-from voi_torch.solver.regroup import best_partners, merge_bounds, merge_down, propose_splits
+from voi_torch.solver.problem import Groups, Problem, group_totals
+from voi_torch.solver.regroup import (
+    best_partners,
+    close_gaps,
+    merge_bounds,
+    merge_down,
+    propose_splits,
+)
 from voi_torch.solver.spectral import (
     Spectrum,
     converge_spectrum,
@@ -102,7 +108,8 @@ def improve(problem: Problem, labels: Tensor, m: int, seed: int, effort: float) 
 
     def search(members: Tensor) -> Tensor:
         part = problem.select(members)
-        return place_weightless(part, refine(part, labels[members], m, seed, effort), m)
+        found = place_weightless(part, refine(part, labels[members], m, seed, effort), m)
+        return close_gaps(group_totals(part.weights, found, m)).gather(1, found)
 
     return redo(labels, ~clear, search)
 
@@ -114,7 +121,8 @@ def refine(problem: Problem, labels: Tensor, m: int, seed: int, effort: float) -
     labels, settled = regroup(mover, labels, max_rounds=1 if effort else 6)
     # The work of one sweep, in entries touched.
     work = problem.n_entries + problem.n_states * m
-    n_runs = max(1, min(8, int(effort * 8000 / work)))
+    # With few groups, runs end further apart and cost less, so there are more of them.
+    n_runs = max(1, min(8, int(effort * max(8000 / work, min(16 / m - 2, 2e5 / work)))))
     n_sweeps = int(effort * min(40, 1e8 / work, problem.n_states))
 
     def anneal(members: Tensor) -> Tensor:
@@ -158,13 +166,21 @@ def regroup(mover: Mover, labels: Tensor, max_rounds: int) -> tuple[Tensor, Tens
     labels = torch.where(taken.unsqueeze(1), trial, labels)
     rising = rise > 1e-3 * (score - problem.score(problem.whole()))
 
+    # A round that only fills free slots is not counted.
+    before, after = (
+        (groups.alpha > 0).sum(1),
+        group_totals(problem.weights, labels, m).count_nonzero(1),
+    )
+    filling = (rise > 0) & (before < after) & (after < m)
+    rounds_left = max_rounds - int(not filling.any())
+
     def again(members: Tensor) -> Tensor:
         part = problem.select(members)
         part_mover = mover if part is problem else Mover(part, m, mover.seed)
-        return regroup(part_mover, labels[members], max_rounds - 1)[0]
+        return regroup(part_mover, labels[members], rounds_left)[0]
 
-    if max_rounds > 1:
-        return redo(labels, rising, again), ~rising
+    if rounds_left:
+        return redo(labels, rising | filling, again), torch.zeros_like(rising)
     cheapest = best_partners(problem, groups)[0].amin(1)
     return labels, (cheapest > 3 * splits.gain.amax(1)) & ~rising
 

@@ -1,5 +1,6 @@
 """Soft solutions: minimise ``F = D + I / β``, and split groups that are past their critical β."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -14,6 +15,8 @@ from voi_torch.solver.terms import floored
 from voi_torch.solver.updates import assign_states, information, uncertainty
 
 Penalty = Literal["information", "entropy"]
+
+_MAX_CYCLES = 512
 
 
 class Trace(NamedTuple):
@@ -50,7 +53,9 @@ class FreeEnergy:
         return self.problem.distortion(groups) - uncertainty(psi, weights) / self.beta
 
 
-def relax(objective: FreeEnergy, psi: Tensor, max_cycles: int = 512) -> tuple[Tensor, Tensor]:
+def relax(
+    objective: FreeEnergy, psi: Tensor, max_cycles: int = _MAX_CYCLES
+) -> tuple[Tensor, Tensor]:
     """Iterate the updates to a fixed point. Returns ``psi`` and whether it converged, ``[B]``.
 
     Near a critical β the plain updates crawl, so each cycle extrapolates from two of them
@@ -115,31 +120,48 @@ def solve_soft(
     Returns ``psi`` with its groups in use first, whether each member converged and, if ``record``
     is set, the trace of the updates since the last split.
     """
-    problem = objective.problem
+    psi, converged, last_start = _grow(objective, psi, max_groups, seed)
+    trace = None
+    if record:
+        psi, converged, trace = trace_updates(objective, last_start)
+    elif not converged.all():
+        psi, converged = relax(objective, psi, 8 * _cycles(objective.problem, psi))
+    else:
+        return psi, converged, None
+    return merge_duplicates(objective.problem, psi), converged, trace
 
-    def settle(psi: Tensor) -> tuple[Tensor, Tensor, Trace | None]:
-        psi, done, trace = (
-            trace_updates(objective, psi) if record else (*relax(objective, psi), None)
-        )
-        return merge_duplicates(problem, psi), done, trace
 
-    psi, converged, trace = settle(psi)
-    if objective.penalty == "entropy":
-        return psi, converged, trace
-    value = objective.value(psi, problem.gather_soft(psi))
-    active = torch.ones_like(converged)
+def _grow(
+    objective: FreeEnergy, psi: Tensor, max_groups: int, seed: int, limit: float = math.inf
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split until all groups are stable or I passes ``limit``. Also returns the last split."""
+    problem, start = objective.problem, psi
+
+    def settle(psi: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        psi, done = relax(objective, psi, _cycles(problem, psi))
+        psi = merge_duplicates(problem, psi)
+        return psi, done, objective.value(psi, problem.gather_soft(psi))
+
+    psi, converged, value = settle(psi)
+    active = torch.full_like(converged, objective.penalty == "information")
     for round_ in range(max_groups):
-        trial, grew = split_unstable(objective, psi, max_groups, seed + round_)
-        active &= grew
+        split, grew = split_unstable(objective, psi, max_groups, seed + round_)
+        active &= grew & (information(psi, problem.weights) <= limit)
         if not active.any():
             break
-        trial, settled, trial_trace = settle(_either(active, trial, psi))
-        trial_value = objective.value(trial, problem.gather_soft(trial))
-        active &= trial_value < value
-        psi = _either(active, trial, psi)
+        trial, settled, trial_value = settle(_either(active, split, psi))
+        # Where groups keep splitting and merging again, F alone says when to stop.
+        gained = trial.any(1).sum(1) > psi.any(1).sum(1)
+        active &= trial_value < value * torch.where(gained, 1.0, 1 - 1e-6)
+        psi, start = _either(active, trial, psi), _either(active, split, start)
         value, converged = trial_value.where(active, value), settled.where(active, converged)
-        trace = trial_trace if record and active.any() else trace
-    return _used_first(psi, problem.weights), converged, trace
+    return _used_first(psi, problem.weights), converged, start
+
+
+def _cycles(problem: Problem, psi: Tensor) -> int:
+    """Give a large problem fewer cycles between splits: they need not converge to split right."""
+    work = (problem.n_states + problem.n_entries / 16) * psi.shape[-1]
+    return int(min(_MAX_CYCLES // 4, max(8, 2e5 / work)))
 
 
 def solve_for_information(
@@ -149,33 +171,41 @@ def solve_for_information(
 
     Returns ``psi``, ``beta`` and ``converged``.
     """
-    psi = torch.ones_like(problem.weights).unsqueeze(-1)
+    weights = problem.weights
+    psi = torch.ones_like(weights).unsqueeze(-1)
     first = split_strengths(problem, psi, seed)[0].squeeze(1)
     low = first.where(first > 0, 1).reciprocal()
     high = torch.full_like(low, torch.inf)
     converged = torch.ones_like(low, dtype=torch.bool)
     done = (first == 0) | (limit == 0)
     ceiling, beyond = 1e6 * low, psi
-    for step in range(1, 49):
-        if is_check(step) and done.all():
+    for _ in range(48):
+        if done.all():
             break
         beta = torch.where(high.isinf(), 2 * low, (low * high).sqrt())
-        trial, settled, _ = solve_soft(FreeEnergy(problem, beta), psi, max_groups, seed)
-        used = information(trial, problem.weights)
+        trial, settled, _start = _grow(FreeEnergy(problem, beta), psi, max_groups, seed, limit)
+        used = information(trial, weights)
         fits, exceeds = (used <= limit) & ~done, (used > limit) & ~done
-        psi = _either(fits, trial, psi)
-        beyond = _either(exceeds, trial, beyond)
+        psi, beyond = _either(fits, trial, psi), _either(exceeds, trial, beyond)
         low, high = beta.where(fits, low), beta.where(exceeds, high)
         converged = settled.where(fits, converged)
-        done = done | (fits & (used >= 0.999 * limit)) | (high < 1.0005 * low) | (low > ceiling)
+        done = done | (fits & (used >= 0.999 * limit)) | (high < 1.002 * low) | (low > ceiling)
 
-    # Where I jumps over the limit, the best partition uses each side for a share of the time.
-    under, over = (information(x, problem.weights) for x in (psi, beyond))
-    room = psi.any(1).sum(1) + beyond.any(1).sum(1) <= max_groups
-    share = (limit * (1 - 1e-9) - under) / (over - under)
-    share = share.where(room & (under < 0.99 * limit) & (over > limit), 0)[:, None, None]
-    psi = torch.cat([(1 - share) * psi, share * beyond], -1)
-    return _used_first(psi, problem.weights), low, converged
+    blend = _blend(psi, beyond, weights, limit)
+    losses = [problem.distortion(problem.gather_soft(x)) for x in (blend, psi)]
+    psi = _either((losses[0] < losses[1]) & high.isfinite(), blend, psi)
+    return _used_first(psi, weights), low, converged
+
+
+def _blend(coarse: Tensor, fine: Tensor, weights: Tensor, limit: float) -> Tensor:
+    """Go from ``coarse`` towards ``fine`` until I reaches ``limit``, which it may have jumped."""
+    overlap = torch.bmm(coarse.mT, fine * weights.unsqueeze(-1))
+    base = torch.bmm(coarse, overlap / floored(overlap.sum(-1, keepdim=True)))
+    share = torch.zeros_like(base[:, :1, :1])
+    for bit in range(1, 21):
+        fits = information(base.lerp(fine, share + 2.0**-bit), weights) <= limit
+        share += 2.0**-bit * fits[:, None, None]
+    return base.lerp(fine, share)
 
 
 def split_unstable(

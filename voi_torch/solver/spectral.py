@@ -78,7 +78,7 @@ def converge_spectrum(problem: Problem, spectrum: Spectrum, max_rounds: int = 12
         active &= rise > 0.05 * (better.values[:, :1] - better.values[:, -1:])
         # Vectors that close in on a few light states say nothing about where the mass divides.
         kurtosis = (better.vectors.square().square_() * weights).sum(1)
-        active &= kurtosis.median(1, keepdim=True).values < 4 * kurtosis.shape[1]
+        active &= (kurtosis < 4 * kurtosis.shape[1]).sum(1, keepdim=True) >= kurtosis.shape[1] / 2
         if not active.any():
             break
     return spectrum
