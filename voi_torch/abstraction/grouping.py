@@ -10,13 +10,12 @@ from voi_torch.mdp.compression import FEATURE_TOLERANCE, Compressor
 from voi_torch.mdp.dynamics import dynamics_problem
 from voi_torch.mdp.levels import Level, group_costs, measure, squared_term
 from voi_torch.mdp.model import Model
-from voi_torch.mdp.rehearsal import Rehearsal
+from voi_torch.mdp.rehearsal import refine_for_agent
 from voi_torch.solver import Problem, partition
 
 _N_CANDIDATES = 3
 #: A search waits until the loss has risen by this many tolerances: new groups must be learned.
 _SLACK = 4
-_QUICK_LOSS, _REHEARSED_LEVELS, _REHEARSED_ENTRIES = 0.1, 3, 200_000
 
 
 class Grouping(NamedTuple):
@@ -139,20 +138,12 @@ def _measured(model: Model, settings: Settings, problem: Problem, labels: np.nda
 
 
 def rehearsed(found: Grouping, seed: int) -> Grouping:
-    """Split further if a plain agent would be slow to learn on these groups, and that helps."""
-    compressor = found.compressor
-    if compressor is None or len(compressor.plan.experience.pairs) > _REHEARSED_ENTRIES:
+    """Split the groups of a search further, if a plain agent would do clearly better then."""
+    if found.compressor is None:
         return found
-    rehearsal, level = Rehearsal(compressor.plan, seed), found.level
-    least = rehearsal.loss(level.labels)
-    for _ in range(_REHEARSED_LEVELS):
-        if least <= _QUICK_LOSS or (finer := compressor.split(level, seed)) is None:
-            break
-        level = finer
-        as_good = level.loss <= max(found.level.loss, compressor.tolerance)
-        if as_good and (loss := rehearsal.loss(level.labels)) < least / 2:
-            found, least = found._replace(level=level, path=[*found.path, level]), loss
-    return found
+    levels = refine_for_agent(found.compressor, found.level, seed)
+    coarser = [level for level in found.path if level.n_groups < found.level.n_groups]
+    return found._replace(level=levels[-1], path=coarser + levels)
 
 
 def for_dynamics(

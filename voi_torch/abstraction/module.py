@@ -65,6 +65,12 @@ class StateAbstraction(nn.Module):
     """
 
     _anchor: Tensor
+    _fit: Fit
+    _partition: Partition
+    _table: dict[int, int]
+    _next_refit: int
+    _explorer: Explorer | None
+    _model: tuple[object, Model] | None
 
     def __init__(
         self,
@@ -394,12 +400,6 @@ class StateAbstraction(nn.Module):
         interval = fit.steps * min(2 ** min(fit.quiet, 4), 10) // 5
         if self.counts.forgetting is not None:
             interval = min(interval, int(0.2 / (1 - self.counts.forgetting)))
-        self._fit: Fit
-        self._partition: Partition
-        self._table: dict[int, int]
-        self._next_refit: int
-        self._explorer: Explorer | None
-        self._model: tuple[object, Model] | None
         # One call, so that an interrupt finds either the old state or the new.
         vars(self).update(
             {
@@ -416,7 +416,11 @@ class StateAbstraction(nn.Module):
     # Saving
 
     def __getstate__(self) -> dict[str, Any]:
-        dropped = {"_hooks": OrderedDict(), "_guards": OrderedDict(), "_model": None}
+        dropped: dict[str, Any] = {
+            "_hooks": OrderedDict(),
+            "_guards": OrderedDict(),
+            "_model": None,
+        }
         return {**super().__getstate__(), **dropped}
 
     def _learned(self) -> saving.Learned:

@@ -70,7 +70,7 @@ def refit(
             )
             old = replace(old, actions=np.where(habits < 0, old.actions, habits))
             goal_just_found = start is None and last.version > 0 and model.plan.idle_value < 0
-            if handing_over or (goal_just_found and not exploring):
+            if (handing_over or (goal_just_found and not exploring)) and not settings.cells:
                 found = grouping.rehearsed(found, seed)
         first = last.origin == Origin.NOTHING and (exploring or not distinct)
         new = name_groups(model, found, old, afresh=handing_over or first)

@@ -80,11 +80,13 @@ class Compressor:
             self._user = Problem(weights, terms[1:])
         self.problem = Problem(weights, terms)
 
+    def reduced(self, labels: np.ndarray) -> Plan:
+        """Solve the model that an agent who sees only the groups would learn."""
+        pooled = self.plan.experience.pooled(labels, int(labels.max()) + 1, self._scale)
+        return Plan(pooled, self.plan.discount)
+
     def _loss(self, labels: np.ndarray) -> float:
-        """Return the loss of the policy that an agent who sees only the groups would learn."""
-        plan, n_groups = self.plan, int(labels.max()) + 1
-        reduced = Plan(plan.experience.pooled(labels, n_groups, self._scale), plan.discount)
-        policy = reduced.policy[labels]
+        plan, policy = self.plan, self.reduced(labels).policy[labels]
         return max(plan.loss(policy), float(self.weights @ (policy != self.actions)) * self._strict)
 
     def judge(self, labels: np.ndarray) -> Level:

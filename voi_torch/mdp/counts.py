@@ -48,6 +48,11 @@ class TransitionCounts:
             counts never decay.
     """
 
+    _table: _Table
+    _pending: bytearray
+    _counted: int
+    _next_flush: int
+
     def __init__(self, n_states: int, n_actions: int = 1, forgetting: float | None = None) -> None:
         self.n_states = whole_number("n_states", n_states)
         self.n_actions = whole_number("n_actions", n_actions)
@@ -280,10 +285,6 @@ class TransitionCounts:
     def _replace(self, table: _Table) -> None:
         # Tables are never changed once here, and one call swaps the table and empties the
         # buffer, so that an interrupt can neither lose a step nor count it twice.
-        self._table: _Table
-        self._pending: bytearray
-        self._counted: int
-        self._next_flush: int
         vars(self).update(
             _table=table,
             _pending=bytearray(),

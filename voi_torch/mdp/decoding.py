@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from scipy.special import ndtr
 
-from voi_torch.chains.rows import SparseRows
 from voi_torch.mdp.dynamics import dynamics_problem
 from voi_torch.mdp.experience import Experience, number_distinct
+from voi_torch.mdp.levels import sparse_rows
 from voi_torch.solver import partition
 from voi_torch.solver.evidence import CountMixture
 
@@ -95,13 +95,12 @@ class _Features:
         tried, everyone = np.flatnonzero(e.tries), np.arange(e.n_states)
         states, actions = np.divmod(tried, n_actions)
         each, arrived = np.arange(n_actions), n_actions
-        arrivals = np.bincount(self.moves[2], self.moves[3], e.n_states) + e.starts
-        self.total_of = [*each, arrived, arrived, *each]
+        arrivals = np.bincount(self.moves[2], self.moves[3], e.n_states)
+        self.total_of = [*each, arrived, *each]
         parts = [
             (states, actions, e.tries.take(tried)),
             (everyone, np.full_like(everyone, arrived), arrivals),
-            (everyone, np.full_like(everyone, arrived + 1), e.starts),
-            (e.sources[e.ended], arrived + 2 + e.actions[e.ended], e.weights[e.ended]),
+            (e.sources[e.ended], arrived + 1 + e.actions[e.ended], e.weights[e.ended]),
         ]
         if with_rewards:
             entries, symbols, counts, n_symbols = _reward_symbols(e)
@@ -130,8 +129,8 @@ class _Features:
         states, columns, counts = self._add_up(parts, first + 2 * size)
         indptr = states.searchsorted(np.arange(self.experience.n_states + 1))
         total_of = np.concatenate([self.total_of, np.arange(size) % n_actions, [n_actions] * size])
-        arrays = (torch.from_numpy(array) for array in (indptr, columns, counts))
-        return CountMixture(SparseRows(*arrays, len(total_of)), torch.from_numpy(total_of))
+        rows = sparse_rows(indptr, columns, counts, len(total_of))
+        return CountMixture(rows, torch.from_numpy(total_of))
 
 
 def _renumber(classes: np.ndarray) -> tuple[np.ndarray, int]:

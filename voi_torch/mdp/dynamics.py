@@ -4,9 +4,8 @@ import numpy as np
 import scipy.sparse as sp
 import torch
 
-from voi_torch.chains.rows import SparseRows
 from voi_torch.mdp.experience import Experience
-from voi_torch.mdp.levels import squared_term
+from voi_torch.mdp.levels import sparse_rows, squared_term
 from voi_torch.solver import KLTerm, Problem, Term
 
 _ENTRIES_PER_ROW = 64
@@ -53,8 +52,7 @@ def dynamics_problem(
         rows = counts[action::n_actions].sorted_indices()
         shares = rows.data / visits.repeat(np.diff(rows.indptr))
         if rows.nnz:
-            arrays = (torch.from_numpy(array) for array in (rows.indptr, rows.indices, shares))
-            terms.append(KLTerm(SparseRows(*arrays, rows.shape[1])))
+            terms.append(KLTerm(sparse_rows(rows.indptr, rows.indices, shares, rows.shape[1])))
     if features is not None:
         terms.append(squared_term(features, weights))
     return Problem(torch.from_numpy(weights), terms)

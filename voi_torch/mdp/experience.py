@@ -133,6 +133,14 @@ class Experience:
         """
         return weights[:, None] / np.where(self.tries > 0, self.tries, 1)
 
+    def return_variances(self, values: np.ndarray, discount: float) -> np.ndarray:
+        """Return the variance of reward plus discounted next value within each pair, ``[n, A]``."""
+        weights, rewards, squares = self.sums
+        future = discount * values.take(self.successors) * ~self.ended
+        returns = rewards + weights * future
+        second = self.pair_means(squares + future * (rewards + returns))
+        return (second - self.pair_means(returns) ** 2).clip(min=0)
+
     def pooled(
         self, labels: np.ndarray, n_groups: int, scale: np.ndarray | None = None
     ) -> "Experience":

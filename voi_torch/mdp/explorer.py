@@ -68,7 +68,8 @@ class Explorer:
             bonus = _BLIND_BONUS
         else:
             known = solve(transitions, rewards, discount).max(axis=1)
-            bonus = _BONUS * _deviation(e, discount * known.take(e.successors) * ~e.ended)
+            scatter = (e.tries * e.return_variances(known, discount)).sum()
+            bonus = _BONUS * math.sqrt(scatter / max((e.tries - 1).clip(min=0).sum(), 1))
         optimism = (max(high, 0) + bonus) / (1 - discount) + (low == high == 0)
         rewards = np.where(e.tries > 0, rewards + bonus / np.sqrt(e.tries.clip(min=1)), optimism)
         rows = range(len(states)) if units is None else units.tolist()
@@ -141,13 +142,3 @@ class Explorer:
         q_values, tries = tables.tolist()
         numbers = dict(zip(_NUMBERS, settings.tolist(), strict=True))
         return cls(dict(rows.tolist()), q_values, tries, tables.shape[2], rng, **numbers)
-
-
-def _deviation(experience: Experience, next_values: np.ndarray) -> float:
-    """Return the pooled deviation of reward plus next value within pairs."""
-    weights, rewards, squares = experience.sums
-    returns = rewards + weights * next_values
-    total = (squares + next_values * (rewards + returns)).sum()
-    explained = (experience.per_pair(returns) * experience.pair_means(returns)).sum()
-    freedom = (experience.tries - 1).clip(min=0).sum()
-    return math.sqrt(max(total - explained, 0) / max(freedom, 1))

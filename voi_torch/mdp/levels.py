@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from voi_torch.chains.rows import SparseRows
 from voi_torch.mdp.experience import number_distinct
 from voi_torch.solver import Problem, SquaredTerm
 
@@ -42,6 +43,13 @@ def entropy(masses: np.ndarray) -> float:
 
 def squared_term(features: np.ndarray, weights: np.ndarray) -> SquaredTerm:
     return SquaredTerm(torch.from_numpy(features - weights @ features))
+
+
+def sparse_rows(
+    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, width: int
+) -> SparseRows:
+    share = torch.from_numpy
+    return SparseRows(share(indptr), share(indices), share(data), width)
 
 
 def measure(problem: Problem, labels: np.ndarray) -> Level:

@@ -125,9 +125,9 @@ class Model:
         pairs = self.candidates * shape[1] + policy[:, None]
         weights = self.decoding.chances * (visits[:, None] + 1e-9)
         shares = np.bincount(pairs.ravel(), weights.ravel(), shape[0] * shape[1]).reshape(shape)
-        shares /= (totals := shares.sum(axis=1).clip(min=1e-300))[:, None]
+        totals = shares.sum(axis=1).clip(min=1e-300)
         unseen = (np.bincount(self.units, visits * (visits < 1.5)) / totals).clip(max=1)
-        shares *= 1 - unseen[:, None]
+        shares = shares * ((1 - unseen) / totals)[:, None]
         shares[:, self.typical_q_values.argmax()] += unseen
         return self.plan.loss(shares)
 

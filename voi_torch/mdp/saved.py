@@ -25,6 +25,6 @@ def unpack(state_dict: Mapping[str, Any], **kinds: type) -> list[Any]:
         saved = state_dict.get(name)
         if not isinstance(saved, Tensor) or saved.is_floating_point() != (kind is float):
             raise ValueError(f"The saved state lacks a valid entry {name!r}. It may be truncated.")
-        array = saved.detach().cpu().numpy().astype(np.int64 if kind is int else kind)
+        array: np.ndarray = saved.detach().cpu().numpy().astype(np.int64 if kind is int else kind)
         values.append(array if array.ndim else array.item())
     return values
