@@ -16,6 +16,8 @@ from voi_torch.solver import Problem, partition
 _N_CANDIDATES = 3
 #: A search waits until the loss has risen by this many tolerances: new groups must be learned.
 _SLACK = 4
+#: The most groups that one refit may add under an agent, which shuns ids it has not valued yet.
+_NEW_GROUPS = 4
 
 
 class Grouping(NamedTuple):
@@ -57,7 +59,7 @@ def for_control(
     features: np.ndarray | None,
     old: np.ndarray | None,
     old_actions: np.ndarray,
-    misread: np.ndarray,
+    habits: np.ndarray | None,
     accepted: float,
     seed: int,
 ) -> Grouping:
@@ -66,29 +68,35 @@ def for_control(
     Args:
         old: The present ids of the units, with -1 for a new one, or ``None`` to start afresh.
         old_actions: The action that each id stands for.
-        misread: The ids whose states must move, because the agent takes another action there.
+        habits: If an agent follows the ids, the wrong action that it takes at each, or -1.
         accepted: The loss of the last search's best.
     """
     preferred = None if old is None else np.where(old < 0, -1, old_actions[old])
     compressor = _compressor(model, settings, features, preferred)
-    if old is not None:
-        old = np.where(misread[old], -1, old)
     n_units = model.pooled.n_states
     if settings.objective == "decode" and model.decoded and n_units <= settings.n_ids:
         level = compressor.judge(np.arange(n_units))
         return Grouping(compressor.problem, level, [level])
-    known = []
+    if old is not None and habits is not None:
+        old = np.where(habits[old] < 0, old, -1)
+    known, most = [], settings.n_ids
     if old is not None and old.max() >= 0:
-        known.append(compressor.judge(compressor.place(old, old_actions)))
-        if compressor.passes(known[0]):
-            return Grouping(compressor.problem, known[0], [])
+        kept = compressor.judge(compressor.place(old, old_actions))
+        if compressor.passes(kept):
+            return Grouping(compressor.problem, kept, [])
         # Move only the states whose action has changed. Each id then keeps its meaning.
         staying = np.where(preferred == compressor.actions, old, -1)
-        known.append(compressor.judge(compressor.place(staying, old_actions)))
+        mended = compressor.judge(compressor.place(staying, old_actions))
+        known = [mended] if habits is not None else [kept, mended]
         best = min(known, key=compressor.cost)
-        if best.loss <= accepted + _SLACK * settings.tolerance and best.blur <= FEATURE_TOLERANCE:
+        # An agent that is doing well needs no new groups, whatever the model expects of it.
+        content = habits is not None and habits.max() < 0
+        bearable = best.loss <= accepted + _SLACK * settings.tolerance
+        if (content or bearable) and best.blur <= FEATURE_TOLERANCE:
             return Grouping(compressor.problem, best, [])
-    path = compressor.search(seed)
+        if habits is not None and features is None:
+            most = best.n_groups + _NEW_GROUPS
+    path = compressor.search(seed, most)
     return Grouping(compressor.problem, min(known + path, key=compressor.cost), path, compressor)
 
 
@@ -137,11 +145,12 @@ def _measured(model: Model, settings: Settings, problem: Problem, labels: np.nda
     return level._replace(loss=loss)
 
 
-def rehearsed(found: Grouping, seed: int) -> Grouping:
+def rehearsed(model: Model, found: Grouping, seed: int) -> Grouping:
     """Split the groups of a search further, if a plain agent would do clearly better then."""
     if found.compressor is None:
         return found
-    levels = refine_for_agent(found.compressor, found.level, seed)
+    # Decoded classes still change after the warm-up, so a fine choice among them would not last.
+    levels = refine_for_agent(found.compressor, found.level, seed, steady=not model.decoded)
     coarser = [level for level in found.path if level.n_groups < found.level.n_groups]
     return found._replace(level=levels[-1], path=coarser + levels)
 

@@ -14,10 +14,11 @@ _LEAST_STEPS, _DOMINANT = 20, 0.6
 _OBEDIENT, _HARM = 0.3, 0.05
 
 
-def bad_habits(model: Model, last: Fit, old: Partition, decay: float) -> np.ndarray:
+def read_habits(model: Model, last: Fit, old: Partition, decay: float) -> np.ndarray | None:
     """Return the action that the agent prefers to each id's own, or -1, ``[n_ids]``.
 
-    There are none unless it mostly does what the ids stand for, and its habits cost it something.
+    Habits that cost little are left out. If the latest steps do not look like those of an agent
+    that follows the ids, the result is ``None``.
 
     Args:
         decay: The weight that forgetting has left to the steps before the last refit.
@@ -31,7 +32,9 @@ def bad_habits(model: Model, last: Fit, old: Partition, decay: float) -> np.ndar
     totals = taken.sum(axis=1)
     firm = (totals >= _LEAST_STEPS) & (taken.max(axis=1) >= _DOMINANT * totals)
     habits = np.where(firm & (taken.argmax(axis=1) != old.actions), taken.argmax(axis=1), -1)
-    if habits.max() < 0 or totals[firm & (habits < 0)].sum() < _OBEDIENT * totals.sum():
+    if totals[firm & (habits < 0)].sum() <= _OBEDIENT * totals.sum():
+        return None
+    if habits.max() < 0:
         return none
     meant = old.actions.clip(min=0)
     harm = model.loss(np.where(habits < 0, meant, habits)[ids]) - model.loss(meant[ids])

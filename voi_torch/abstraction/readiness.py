@@ -13,9 +13,9 @@ _NEW_STATES, _NEW_OBSERVATIONS, _NEW_PAIRS = 0.05, 0.15, 0.01
 # An untried pair matters less once nearly every state is known, and has a way to a goal.
 _KNOWN_STATES, _STRANDED, _LATE_PAIRS = 0.005, 0.02, 0.15
 # What the last policy may lose in the present model, and with the errors of decoding included.
-_SETTLED_LOSS, _DECODED_LOSS = 0.05, 0.08
-_CHEAP_STEPS = 3000
-_EXHAUSTING_TRIES = 200
+_SETTLED_LOSS, _DECODED_LOSS = 0.05, 0.1
+_CHEAP_STEPS, _CHEAP_TRIES = 3000, 10
+_PATIENT_TRIES, _EXHAUSTING_TRIES = 10, 200
 
 
 def is_covered(model: Model, batch: int, last: Fit) -> bool:
@@ -48,17 +48,20 @@ def is_ready(model: Model, settings: Settings, steps: int, covered: bool, last: 
         return True
     pooled, plan = model.pooled, model.plan
     # Chance hides outcomes of pairs that count as tried. In a small model, looking on is cheap.
-    least = min(_CHEAP_STEPS, 10 * (pooled.branching - 1) * (pooled.tries > 0).sum())
+    least = min(_CHEAP_STEPS, _CHEAP_TRIES * (pooled.branching - 1) * (pooled.tries > 0).sum())
     if not covered or steps < least:
         return False
     if settings.objective == "dynamics":
         return bool(steps >= 5 * (model.experience.tries > 0).sum())
     # Observations in which no hidden states have been found yet look like one well-known state.
     if model.decoding is not None:
-        growing = model.decoding.n_classes > 1.1 * (last.classes.max(initial=0) + 1)
+        growing = model.decoding.n_classes > 1.5 * (last.classes.max(initial=0) + 1)
         if not model.explained or (growing and last.steps > steps / 2):
             return False
     if not plan.stake or plan.idles:
+        return False
+    # States with no way to a goal are more often unexplored than hopeless.
+    if plan.stranded > 0.05 and steps < _PATIENT_TRIES * (pooled.tries > 0).sum():
         return False
     last_policy = carry(last.states, last.policy, model.states, -1)
     policy = np.where(last_policy < 0, model.q_values.argmax(axis=1), last_policy)

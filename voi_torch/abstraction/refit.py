@@ -8,7 +8,7 @@ import torch
 
 from voi_torch.abstraction import grouping, readiness
 from voi_torch.abstraction.fit import Fit, Origin, build_model
-from voi_torch.abstraction.habits import bad_habits
+from voi_torch.abstraction.habits import read_habits
 from voi_torch.abstraction.naming import name_groups, unit_ids
 from voi_torch.abstraction.partition import Partition, overlap
 from voi_torch.abstraction.report import RefitReport
@@ -61,23 +61,25 @@ def refit(
         elif origin == Origin.SPREAD:
             found = grouping.spread(model, settings, features, start, old.actions)
         else:
-            habits = np.full(old.n_ids, -1)
+            habits = None
             if start is not None and scheduled and not exploring:
                 decay = (counts.forgetting or 1) ** (steps - last.steps)
-                habits = bad_habits(model, last, old, decay)
+                habits = read_habits(model, last, old, decay)
             found = grouping.for_control(
-                model, settings, features, start, old.actions, habits >= 0, last.accepted, seed
+                model, settings, features, start, old.actions, habits, last.accepted, seed
             )
-            old = replace(old, actions=np.where(habits < 0, old.actions, habits))
+            if habits is not None:
+                old = replace(old, actions=np.where(habits < 0, old.actions, habits))
             goal_just_found = start is None and last.version > 0 and model.plan.idle_value < 0
             if (handing_over or (goal_just_found and not exploring)) and not settings.cells:
-                found = grouping.rehearsed(found, seed)
+                found = grouping.rehearsed(model, found, seed)
         first = last.origin == Origin.NOTHING and (exploring or not distinct)
         new = name_groups(model, found, old, afresh=handing_over or first)
         fit = replace(fit, origin=int(origin), released=last.released or not warming)
         if found.path:
             curve = [(x.n_groups, x.information, x.distortion, x.loss) for x in found.path]
             fit = replace(fit, curve=np.array(curve), accepted=found.level.loss)
+        fit = replace(fit, accepted=min(fit.accepted, found.level.loss))
 
     shape = (new.n_ids, new.n_ids)
     shared = overlap(old.ids_of(states), new.ids_of(states), model.experience.visits, shape)

@@ -17,7 +17,7 @@ _VALUE_WEIGHT = 3.0
 #: The loss, as a share of the tolerance, that a further group must save.
 _GROUP_PRICE = 0.25
 #: Up to this many groups, and entries times groups, each split is tried before one is chosen.
-_FEW_GROUPS, _SMALL_WORK = 12, 500_000
+_FEW_GROUPS, _SMALL_WORK = 10, 300_000
 
 
 def choose_actions(
@@ -126,18 +126,32 @@ class Compressor:
             return None
         chosen = order[: min(-(-m // 5), self.max_groups - m)]
         small = m <= _FEW_GROUPS and m * len(self.plan.experience.pairs) <= _SMALL_WORK
-        if small and level.blur <= FEATURE_TOLERANCE:
-            trials = (np.where(side & (labels == group), m, labels) for group in order)
-            losses = np.array([max(self._loss(trial), self.tolerance) for trial in trials])
-            if losses.min() < 0.8 * level.loss or level.loss <= self.tolerance:
-                chosen = order[[losses.argmin()]]
-        return self.judge(labels + m * (side & np.isin(labels, chosen)))
+        leaving = side & np.isin(labels, chosen)
+        if small and level.blur <= FEATURE_TOLERANCE and level.loss > self.tolerance:
+            cuts = [cut for group in order for cut in self._cuts(labels == group, side)]
+            losses = np.array([self._loss(np.where(cut, m, labels)) for cut in cuts])
+            if losses.min() < 0.8 * level.loss:
+                leaving = cuts[losses.clip(min=self.tolerance).argmin()]
+        return self.judge(labels + m * leaving)
 
-    def search(self, seed: int) -> list[Level]:
-        """Return ever finer partitions, until one passes or more groups cannot pay."""
+    def _cuts(self, members: np.ndarray, side: np.ndarray) -> list[np.ndarray]:
+        """Return ways to cut a group: the solver's, and off its highest or its lowest values."""
+        values, cuts = self.plan.values, [members & side]
+        low, high = np.quantile(
+            values[members], [0.15, 0.85], weights=self.weights[members], method="inverted_cdf"
+        )
+        for cut in (members & (values > high), members & (values < low)):
+            if self.weights[cut].any() and not any(
+                np.array_equal(cut, x) for x in (cuts[0], members & ~side)
+            ):
+                cuts.append(cut)
+        return cuts
+
+    def search(self, seed: int, most: int) -> list[Level]:
+        """Return ever finer partitions, until one passes, has ``most`` groups, or cannot pay."""
         known = self.weights > 0
         path = [self.judge(np.where(known, self.actions, self.actions[self.weights.argmax()]))]
-        while not self.passes(path[-1]):
+        while not self.passes(path[-1]) and path[-1].n_groups < most:
             if 2 + _GROUP_PRICE * (path[-1].n_groups + 1) >= min(map(self.cost, path)):
                 break
             if (finer := self.split(path[-1], seed)) is None:

@@ -24,8 +24,12 @@ _SLOW_LOSS, _UNSTEADY = 0.1, 0.25
 _LATER = 30_000
 
 
-def refine_for_agent(compressor: Compressor, level: Level, seed: int) -> list[Level]:
-    """Return ``level``, then finer ones if the last of them suits an agent clearly better."""
+def refine_for_agent(compressor: Compressor, level: Level, seed: int, steady: bool) -> list[Level]:
+    """Return ``level``, then finer ones if the last of them suits an agent clearly better.
+
+    Args:
+        steady: Look at steadiness as well as at speed.
+    """
     e, levels = compressor.plan.experience, [level]
     if len(e.pairs) > _MAX_ENTRIES:
         return levels
@@ -41,7 +45,7 @@ def refine_for_agent(compressor: Compressor, level: Level, seed: int) -> list[Le
 
     chosen, rehearsal = 0, _Rehearsal(compressor.plan, seed)
     # Where episodes never end, values climb for long, and each further group slows the agent.
-    if e.ended.any() and (base := _unsteadiness(compressor, level)) > _UNSTEADY:
+    if steady and e.ended.any() and (base := _unsteadiness(compressor, level)) > _UNSTEADY:
         few = itertools.takewhile(lambda place: levels[place].n_groups <= _MAX_GROUPS, finer())
         risks = {p: _unsteadiness(compressor, levels[p]) for p in few if levels[p].loss <= allowed}
         if risks and risks[best := min(risks, key=risks.__getitem__)] < base / 2:
