@@ -118,16 +118,18 @@ def read_chain(
     if isinstance(rows, DenseRows):
         rows = rows.compact(most_filled=0.05)
     given = None if weights is None else read_weights(weights, rows, batch_shape)
-    if not counts:
-        problem = Problem(default_weights(rows) if given is None else given, [KLTerm(rows)])
-        return Chain(problem, batch_shape, None)
-    problem = count_problem(rows)
-    if given is not None:
-        given = given * (problem.weights > 0)
-        if not given.any(1).all():
-            raise ValueError("weights lie only on states with no counts. Weight one that was left.")
-        problem = Problem(given / given.sum(1, keepdim=True), problem.terms)
-    return Chain(problem, batch_shape, rows)
+    if counts:
+        problem = count_problem(rows)
+        given = problem.weights if given is None else given * (problem.weights > 0)
+        terms = problem.terms
+    else:
+        given, terms = default_weights(rows) if given is None else given, (KLTerm(rows),)
+    # A weight that would underflow in its products with the rows counts as none.
+    given = given.where(given > torch.finfo(given.dtype).tiny ** 0.6, 0)
+    if counts and not given.any(1).all():
+        raise ValueError("weights lie only on states with no counts. Weight one that was left.")
+    problem = Problem(given / given.sum(1, keepdim=True), terms)
+    return Chain(problem, batch_shape, rows if counts else None)
 
 
 def read_partition(partition: Any, chain: Chain, name: str) -> Tensor:

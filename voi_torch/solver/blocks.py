@@ -12,15 +12,15 @@ from voi_torch.chains.rows import Rows, membership
 from voi_torch.solver.problem import Groups, Problem, group_totals
 from voi_torch.solver.regroup import (
     Splits,
+    close_gaps,
     merge_bounds,
     merge_down,
     possible_merges,
     propose_splits,
 )
 from voi_torch.solver.schedule import noise
-from voi_torch.solver.spectral import cluster_directions
-from voi_torch.solver.terms import KLTerm, floored, own, plogp
-from voi_torch.solver.updates import assign_states, normalised_exp_
+from voi_torch.solver.terms import KLTerm, own, plogp
+from voi_torch.solver.updates import assign_states
 
 #: Splits and merges are decided on a sample of about this many states a group.
 _SAMPLE = 64
@@ -36,36 +36,6 @@ def posterior(features: Problem, groups: Groups) -> Tensor:
     """Return each state's probability of each group. Half a count keeps every cell possible."""
     smoothed = Groups(groups.alpha, tuple(x + 0.5 / features.n_states for x in groups.sums))
     return assign_states(features.costs(smoothed), groups.alpha, 1.0)
-
-
-def spectral_blocks(counts: Rows, vectors: Tensor, trust: Tensor, m: int, seed: int) -> Tensor:
-    """Return a soft start from the left singular vectors and the right ones that they imply.
-
-    ``trust``, ``[B, k]``, weights each vector.
-    """
-    n = vectors.shape[1]
-    arrivals = counts.rmatmul(torch.ones_like(vectors[..., :1]))
-    right = counts.rmatmul(vectors).div_(floored(arrivals))
-    chosen = torch.arange(n, device=vectors.device)
-    if n > 2 * (size := max(1024, min(_SAMPLE * m, 4096), 16 * m)):
-        chosen = (noise(vectors, (size,), seed, stream=5) * n).long() % n
-    sample = torch.cat([vectors.index_select(1, chosen), right.index_select(1, chosen)], -1)
-    scale = floored(sample.square().mean(1, keepdim=True)).rsqrt_()
-    scale *= trust.repeat(1, 2).unsqueeze(1)
-    sample *= scale
-    # What the two sides share comes first, and picks the seeds.
-    axes = torch.linalg.eigh(torch.bmm(sample.mT, sample)).eigenvectors.flip(-1)
-    ones = torch.ones_like(sample[..., 0])
-    labels = cluster_directions(torch.bmm(sample, axes), ones / len(chosen), m, n_steps=2)
-    # As in cluster_directions, a constant coordinate lets a large block lie near the origin.
-    centres = torch.bmm(
-        torch.nn.functional.pad(sample, (0, 1), value=1.0).mT, membership(labels, ones, m)
-    )
-    centres *= 2 / floored(centres.norm(dim=1, keepdim=True))
-    on_left, on_right = (centres[:, :-1] * scale.mT).chunk(2, 1)
-    return normalised_exp_(
-        torch.baddbmm(centres[:, -1:], vectors, on_left).baddbmm_(right, on_right)
-    )
 
 
 def fit_blocks(counts: Rows, psi: Tensor, seed: int, max_rounds: int = 24) -> Tensor:
@@ -97,6 +67,23 @@ def fit_blocks(counts: Rows, psi: Tensor, seed: int, max_rounds: int = 24) -> Te
         if not active.any():
             break
     return psi
+
+
+def fill_slots(counts: Rows, totals: Tensor, psi: Tensor, seed: int) -> Tensor:
+    """Harden ``psi``. Where that leaves slots free, give them the best splits of the rows."""
+    labels, m = psi.max(-1).indices, psi.shape[-1]
+    ones = torch.ones_like(psi[..., 0])
+    rows = Problem(ones / ones.shape[1], [KLTerm(counts)])
+    for round_ in range(m.bit_length() + 4):
+        sizes = group_totals(totals, labels, m)
+        if sizes.all():
+            break
+        labels, used = close_gaps(sizes).gather(1, labels), (sizes > 0).sum(1, keepdim=True)
+        splits = propose_splits(rows, labels, m, seed + round_, n_steps=2, n_updates=0)
+        slot = used + splits.gain.argsort(descending=True, stable=True).argsort()
+        going = ((slot < m) & (splits.gain > 1e-5)).gather(1, labels) & splits.side
+        labels = torch.where(going, slot.gather(1, labels), labels)
+    return labels
 
 
 def hidden_splits(counts: Rows, labels: Tensor, m: int, seed: int) -> tuple[Splits, Problem]:

@@ -5,21 +5,14 @@ from torch import Tensor
 
 from voi_torch.chains.rows import Rows, membership
 from voi_torch.solver.block_choice import choose_blocks
-from voi_torch.solver.blocks import (
-    block_problem,
-    fit_blocks,
-    posterior,
-    spectral_blocks,
-)
+from voi_torch.solver.block_start import degree_start, spectral_start
+from voi_torch.solver.blocks import block_problem, fill_slots, fit_blocks, posterior
 from voi_torch.solver.choice import Choice, Rule, choose_partition
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import (
-    close_gaps,
     pool,
-    propose_splits,
 )
 from voi_torch.solver.search import ENUMERATE_UP_TO, partition
-from voi_torch.solver.spectral import Spectrum, filter_spectrum, leading_spectrum
 from voi_torch.solver.terms import KLTerm, floored
 
 #: With this many counts per state and group, rows are fitted as if they were probabilities.
@@ -103,102 +96,48 @@ def _fit_links(
     links: Rows, n_groups: int | None, max_groups: int, seed: int, start: Tensor | None
 ) -> tuple[Choice, Tensor]:
     """Fit the block likelihood. Also says whether the blocks may have missed something."""
-    n = links.shape[1]
-    totals = links.row_sums()
-    n_samples = floored(totals.sum(1))
+    n, totals = links.shape[1], links.row_sums()
     m = min(n_groups or 16, n, max_groups)
-    excess = torch.zeros_like(n_samples)
+
+    def fit(members: Tensor, psi: Tensor, warm: bool = False) -> tuple[Choice, Tensor]:
+        """Return the blocks, and whether the fit found nothing to hold on to."""
+        part = links.select(members)
+        if n_groups is None:
+            psi = psi if warm else fit_blocks(part, psi, seed, max_rounds=4)
+            found = choose_blocks(part, psi, totals[members].sum(1), max_groups, seed)
+            return found, ~found.labels.any(1)
+        psi = fit_blocks(part, psi, seed)
+        lost = psi[:, :: max(1, n // 4096)].amax(-1).mean(1) < 0.8
+        return Choice(fill_slots(part, totals[members], psi, seed), torch.ones_like(lost)), lost
+
     if start is None:
-        # Pure noise reaches (√rows + √columns)² / counts.
-        edge = 4 * (totals > 0).sum(1) / n_samples
-        spectrum = _count_spectrum(links, totals, edge, m, seed)
-        excess = (spectrum.values[:, : m - 1] - 1.05 * edge.unsqueeze(1)).clamp_(min=0).sum(1)
-        signal = floored(spectrum.values - edge.unsqueeze(1))
-        trust = (signal / signal[:, :1]).sqrt_()
-        trust[:, : m - 1].clamp_(min=0.5)
-        trust /= trust[:, :m].square().mean(1, keepdim=True).sqrt_()
-        psi = spectral_blocks(links, spectrum.vectors, trust, m, seed)
+        psi, excess = spectral_start(links, totals, m, seed)
     else:
         psi = membership(start, torch.ones_like(totals), n_groups or int(start.max()) + 1)
-
-    undecided = n_samples < 1
-    if n_groups is not None or start is None:
-        psi, undecided = _fit_or_retry(links, psi, seed, max_rounds=24 if n_groups else 4)
-    if n_groups is None:
-        choice = choose_blocks(links, psi, n_samples, max_groups, seed)
-        undecided = n_samples < 1  # Spare groups leave states undecided even in a good fit.
-    else:
-        choice = Choice(
-            _fill_slots(links, totals, psi, seed), torch.ones_like(excess, dtype=torch.bool)
-        )
+        excess = torch.zeros_like(totals[:, 0])
+    choice, lost = fit(torch.arange(len(psi), device=psi.device), psi, warm=start is not None)
+    if len(members := lost.nonzero().squeeze(1)):
+        again, lost[members] = fit(members, degree_start(links.select(members), m))
+        found = ~lost[members]
+        choice = choice.replace(members[found], Choice(*(x[found] for x in again)))
     if not totals.all():
         choice = choice._replace(labels=_place_unleft(links, choice.labels))
-    if not excess.any():
-        return choice, undecided
-    hard = membership(choice.labels, torch.ones_like(totals), int(choice.labels.max()) + 1)
+    # The rows of a large chain with no blocks would only be fitted to its noise, and slowly.
+    doubtful = lost & (n <= 2000) & (n_groups is not None)
+    if excess.any():
+        doubtful |= (excess > 0) & (
+            ~choice.clear | (_explained(links, choice.labels) < 0.9 * excess)
+        )
+    return choice, doubtful
+
+
+def _explained(links: Rows, labels: Tensor) -> Tensor:
+    """Return the sum of the reduced chain's σ², ``[B]``."""
+    ones = torch.ones_like(labels, dtype=links.dtype)
+    hard = membership(labels, ones, int(labels.max()) + 1)
     table = torch.bmm(hard.mT, links.matmul(hard))
     expected = floored(table.sum(1, keepdim=True) * table.sum(2, keepdim=True))
-    explained = (table.square() / expected).sum((1, 2)) - 1
-    return choice, undecided | (explained < 0.9 * excess) | (~choice.clear & (excess > 0))
-
-
-def _fit_or_retry(links: Rows, psi: Tensor, seed: int, max_rounds: int) -> tuple[Tensor, Tensor]:
-    """Fit blocks. If the states stay undecided, try again from how often each was reached.
-
-    Also says whether they still are.
-    """
-    psi = fit_blocks(links, psi, seed, max_rounds)
-    undecided = psi[:, :: max(1, psi.shape[1] // 4096)].amax(-1).mean(1) < 0.8
-    if len(members := undecided.nonzero().squeeze(1)):
-        part, m = links.select(members), psi.shape[-1]
-        size = part.transpose().row_sums().sqrt()
-        bands = (size / floored(size.amax(1, keepdim=True)) * m).long().clamp_(max=m - 1)
-        again = fit_blocks(part, membership(bands, torch.ones_like(size), m), seed, max_rounds)
-        better = (again.amax(-1).mean(1) > 0.9) & (again.amax(1) > 0.5).sum(1).gt(1)
-        psi[members[better]], undecided[members] = again[better], ~better
-    return psi, undecided
-
-
-def _count_spectrum(links: Rows, totals: Tensor, edge: Tensor, m: int, seed: int) -> Spectrum:
-    """Iterate briefly where the structure stands far above the noise, and longer where not."""
-    n = links.shape[1]
-    arrivals = links.transpose().row_sums()
-    # Rarely seen states would give vectors of their own, so they count as seen a usual amount.
-    usual = floored(2 / edge.unsqueeze(1))
-    if (arrivals < usual / 2).any():
-        links = links.transpose().scale_rows((arrivals / usual).clamp_(max=1)).transpose()
-    totals = totals.maximum(usual)
-    problem = Problem(totals / totals.sum(1, keepdim=True), [KLTerm(links.scale_rows(1 / totals))])
-    # A random start holds a share m / n of the structure, so large chains need a step more.
-    spectrum = leading_spectrum(problem, min(-(-m // 8) * 8, n), seed, 4 + (n > 2000 * m), edge)
-    weak = spectrum.values[:, m // 4] < 1.1 * edge
-    for _ in range(4):
-        if not len(members := weak.nonzero().squeeze(1)):
-            break
-        before, cut = spectrum.select(members), 0.9 * edge[members]
-        better = filter_spectrum(problem.select(members), before, cut, max_degree=4)
-        spectrum = Spectrum(
-            *(x.index_copy(0, members, y) for x, y in zip(spectrum, better, strict=True))
-        )
-        weak[members] = better.values[:, 0] < 1.25 * cut
-    return spectrum
-
-
-def _fill_slots(links: Rows, totals: Tensor, psi: Tensor, seed: int) -> Tensor:
-    """Harden ``psi``. Where that leaves slots free, give them the best splits of the rows."""
-    labels, m = psi.max(-1).indices, psi.shape[-1]
-    ones = torch.ones_like(psi[..., 0])
-    rows = Problem(ones / ones.shape[1], [KLTerm(links)])
-    for round_ in range(m.bit_length() + 4):
-        sizes = group_totals(totals, labels, m)
-        if sizes.all():
-            break
-        labels, used = close_gaps(sizes).gather(1, labels), (sizes > 0).sum(1, keepdim=True)
-        splits = propose_splits(rows, labels, m, seed + round_, n_steps=2, n_updates=0)
-        slot = used + splits.gain.argsort(descending=True, stable=True).argsort()
-        going = ((slot < m) & (splits.gain > 1e-5)).gather(1, labels) & splits.side
-        labels = torch.where(going, slot.gather(1, labels), labels)
-    return labels
+    return (table.square() / expected).sum((1, 2)) - 1
 
 
 def _place_unleft(counts: Rows, labels: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def leading_spectrum(
 def filter_spectrum(problem: Problem, spectrum: Spectrum, cut: Tensor, max_degree: int) -> Spectrum:
     """Improve the estimate with a Chebyshev filter that damps the values below ``cut``, ``[B]``."""
     respond, weights = problem.linearise(problem.whole()), problem.weights.unsqueeze(-1)
-    top = floored(spectrum.values[:, None, :1])
+    top = spectrum.values[:, None, :1].clamp(min=1e-14)
     cut = cut[:, None, None].maximum(1e-3 * top)
     # Stop while the weakest direction is still visible beside the strongest in float32.
     degree = (5 / (2 * top / cut - 1).clamp(min=1.0001).acosh()).clamp(1, max_degree).floor()
