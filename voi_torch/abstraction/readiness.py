@@ -5,6 +5,7 @@ import numpy as np
 from voi_torch.abstraction.fit import Fit
 from voi_torch.abstraction.partition import carry
 from voi_torch.abstraction.settings import Settings
+from voi_torch.mdp.decoding import explains
 from voi_torch.mdp.model import Model
 
 MAX_STEPS = 1_000_000
@@ -56,7 +57,10 @@ def is_ready(model: Model, settings: Settings, steps: int, covered: bool, last: 
     # Observations in which no hidden states have been found yet look like one well-known state.
     if model.decoding is not None:
         growing = model.decoding.n_classes > 1.5 * (last.classes.max(initial=0) + 1)
-        if not model.explained or (growing and last.steps > steps / 2):
+        unexplained = settings.objective != "decode" and not explains(
+            model.experience, model.decoding
+        )
+        if unexplained or (growing and last.steps > steps / 2):
             return False
     if not plan.stake or plan.idles:
         return False

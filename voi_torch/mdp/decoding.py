@@ -19,6 +19,7 @@ _SPECTRAL_VISITS, _SPECTRAL_CLASSES = 4, 12
 # With fewer effective successors than the first, no hidden state has many observations. From the
 # second on, a state's own counts say so little that even rough classes help.
 _MAYBE_NOISY, _CLEARLY_NOISY = 2.9, 8.0
+_FEW_TRIES = 3
 
 
 class Decoding(NamedTuple):
@@ -51,11 +52,15 @@ def could_help(experience: Experience) -> bool:
 
 def helps(experience: Experience, decoding: Decoding) -> bool:
     """Say whether a state's class predicts its successors better than its own steps do."""
-    mean_tries = experience.weights.sum() / (experience.tries > 0).sum()
-    needed = min(mean_tries, 10 * experience.branching)
     if experience.branching < _CLEARLY_NOISY:
-        needed = max(needed, 4 * experience.branching)
-    return bool(decoding.strength >= needed)
+        return decoding.strength >= 4 * experience.branching
+    mean_tries = experience.weights.sum() / (experience.tries > 0).sum()
+    return bool(mean_tries < _FEW_TRIES or explains(experience, decoding))
+
+
+def explains(experience: Experience, decoding: Decoding) -> bool:
+    """Say whether the classes account for most of what a state's successors have in common."""
+    return decoding.strength >= 2 * experience.branching
 
 
 def _reward_symbols(experience: Experience) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:

@@ -13,7 +13,7 @@ from voi_torch.mdp.experience import Experience
 from voi_torch.mdp.planning import solve
 from voi_torch.mdp.saved import pack, unpack
 
-_EPSILON = 0.05
+_EPSILON = 0.1
 _BONUS = 0.3
 _BLIND_BONUS = 0.01
 _LEAST_PATIENCE, _PATIENCE = 50, 0.02

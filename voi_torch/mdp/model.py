@@ -48,11 +48,6 @@ class Model:
             vars(twin).pop(name, None)
         return twin
 
-    @property
-    def explained(self) -> bool:
-        """Whether the classes account for most of what a state's successors have in common."""
-        return self.decoding is not None and self.decoding.strength >= 2 * self.experience.branching
-
     def separate(self, kinds: np.ndarray) -> None:
         """Never pool states of different ``kinds``, ``[n]``. Call this before planning."""
         self._pool(self.units * (kinds.max() + 1) + kinds)

@@ -46,7 +46,8 @@ def refine_for_agent(compressor: Compressor, level: Level, seed: int, steady: bo
     chosen, rehearsal = 0, _Rehearsal(compressor.plan, seed)
     # Where episodes never end, values climb for long, and each further group slows the agent.
     if steady and e.ended.any() and (base := _unsteadiness(compressor, level)) > _UNSTEADY:
-        few = itertools.takewhile(lambda place: levels[place].n_groups <= _MAX_GROUPS, finer())
+        most = min(_MAX_GROUPS, e.n_states // 8)
+        few = itertools.takewhile(lambda place: levels[place].n_groups <= most, finer())
         risks = {p: _unsteadiness(compressor, levels[p]) for p in few if levels[p].loss <= allowed}
         if risks and risks[best := min(risks, key=risks.__getitem__)] < base / 2:
             return levels[: best + 1]
