@@ -127,7 +127,13 @@ def test_a_small_block_that_is_often_reached_is_found(seed):
     assert oracle.ari(truth, aggregate(counts, 2, counts=True).labels) > 0.95
 
 
-def test_a_few_states_that_keep_to_themselves_are_found():
-    case = cases.outliers(80, 6, seed=0)
-    counts = np.random.default_rng(0).multinomial(100, 0.5 * case.matrix + 0.5 / 80)
-    assert oracle.ari(case.truth, aggregate(counts, 6, counts=True).labels) == 1
+@pytest.mark.parametrize("given", [True, False])
+@pytest.mark.parametrize(("n", "m"), [(80, 6), (500, 25)])
+def test_a_few_states_that_keep_to_themselves_are_found(n, m, given):
+    case = cases.outliers(n, m, seed=0)
+    matrix = np.where(case.truth[:, None] > 0, 0.7 * case.matrix, 0)
+    counts = np.random.default_rng(0).multinomial(
+        60, matrix + (1 - matrix.sum(1, keepdims=True)) / n
+    )
+    result = aggregate(counts, m if given else None, counts=True)
+    assert oracle.ari(case.truth, result.labels) == 1

@@ -28,8 +28,8 @@ def choose_blocks(
     links: Rows, psi: Tensor, n_samples: Tensor, max_groups: int, seed: int
 ) -> Choice:
     """Grow ``psi`` to the blocks that the counts can pay for, then look for the knee among them."""
-    n, n_samples = links.shape[1], n_samples.unsqueeze(1)
-    labels, next_gain, capped = _split_and_merge(links, psi, n_samples, max_groups, seed)
+    n = links.shape[1]
+    labels, next_gain, capped = paying_blocks(links, psi, n_samples, max_groups, seed)
     m = int(labels.max()) + 1
     features = block_problem(links, membership(labels, torch.ones_like(psi[..., 0]), m))
     groups = features.gather(labels, m)
@@ -49,10 +49,14 @@ def choose_blocks(
     return Choice(labels_at(labels, slots, count), clear)
 
 
-def _split_and_merge(
+def paying_blocks(
     links: Rows, psi: Tensor, n_samples: Tensor, max_groups: int, seed: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the labels, the best gain left, ``[B, 1]``, and whether the cap held a split back."""
+    """Split and merge for as long as each shortens the description of ``n_samples``, ``[B, 1]``.
+
+    Returns the labels, the gain that noise could give a further split, ``[B, 1]``, and whether the
+    cap held a split back.
+    """
     n = links.shape[1]
     for round_ in range(40):
         features = block_problem(links, psi)
@@ -63,7 +67,8 @@ def _split_and_merge(
         groups = features.gather(labels, m)
         costs, partner = best_partners(features, groups)
         loss = costs - counted_twice(groups, partner)
-        loss -= _split_price(alpha, alpha.gather(1, partner), n, used, n_samples)
+        price = _split_price(alpha, alpha.gather(1, partner), n, used, n_samples)
+        loss -= price
 
         splits = propose_splits(features, labels, m, seed + round_, n_steps=4, n_updates=0)
         profit = splits.gain - _price_of(splits, labels, alpha, n_samples)
@@ -82,11 +87,11 @@ def _split_and_merge(
         labels = torch.where(going.any(1, keepdim=True), divided, merged)
         labels = close_gaps(group_totals(features.weights, labels, 2 * m)).gather(1, labels)
         psi = membership(labels, torch.ones_like(features.weights), int(labels.max()) + 1)
-    return (
-        labels,
-        splits.gain.amax(1, keepdim=True),
-        (used[:, 0] >= max_groups) & (profit > 0).any(1),
+    # Noise is judged at the scale of the last split kept, which may be between two single states.
+    noise = splits.gain.amax(1, keepdim=True).minimum(
+        price.gather(1, costs.argmin(1, keepdim=True))
     )
+    return labels, noise, (used[:, 0] >= max_groups) & (profit > 0).any(1)
 
 
 def _price_of(splits: Splits, labels: Tensor, alpha: Tensor, n_samples: Tensor) -> Tensor:

@@ -58,7 +58,8 @@ def fit_blocks(counts: Rows, psi: Tensor, seed: int, max_rounds: int = 24) -> Te
         if due.any():
             update, changed = _regroup(features, update, m, seed + round_, due)
             resting &= ~changed
-            spare = (nearest <= groups.alpha / 2).any(1)
+            # A group is spare if merging it costs no more than noise gains: 2 nats a state or so.
+            spare = (nearest <= 3 * groups.alpha).any(1)
             if (digging := due & resting & spare & may_dig).any():
                 update, changed = _dig(counts, update, ranked[:, :1], seed + round_, digging)
                 resting, may_dig = resting & ~changed, may_dig & (changed | ~digging)
@@ -67,6 +68,12 @@ def fit_blocks(counts: Rows, psi: Tensor, seed: int, max_rounds: int = 24) -> Te
         if not active.any():
             break
     return psi
+
+
+def merge_blocks(counts: Rows, psi: Tensor, n_groups: int) -> Tensor:
+    """Merge the groups of ``psi`` down to ``n_groups``."""
+    labels = merge_down(block_problem(counts, psi), psi.argmax(-1), psi.shape[-1], n_groups)
+    return membership(labels, torch.ones_like(psi[..., 0]), n_groups)
 
 
 def fill_slots(counts: Rows, totals: Tensor, psi: Tensor, seed: int) -> Tensor:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import Rows, membership
-from voi_torch.solver.block_choice import choose_blocks
-from voi_torch.solver.block_start import degree_start, spectral_start
-from voi_torch.solver.blocks import block_problem, fill_slots, fit_blocks, posterior
+from voi_torch.solver.block_choice import choose_blocks, paying_blocks
+from voi_torch.solver.block_start import degree_start, set_apart, spectral_start
+from voi_torch.solver.blocks import block_problem, fill_slots, fit_blocks, merge_blocks, posterior
 from voi_torch.solver.choice import Choice, Rule, choose_partition
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import (
@@ -70,8 +70,8 @@ def partition_counts(
     links, loners = _without_laziness(counts.select(members).to(torch.float32), totals[members])
     # One group has no features to grow from, so it is no start.
     first = start[members] if start is not None and start[members].any(1).all() else None
-    blocks, doubtful = _fit_links(links, n_groups, max_groups, seed, first)
-    if len(rivals := (doubtful | loners).nonzero().squeeze(1)):
+    blocks, doubtful = _fit_links(links, loners, n_groups, max_groups, seed, first)
+    if len(rivals := doubtful.nonzero().squeeze(1)):
         rows, part = fit_rows(members[rivals]), links.select(rivals)
         wins = _evidence(part, rows.labels) >= _evidence(part, blocks.labels[rivals])
         blocks = blocks.replace(rivals[wins], Choice(*(x[wins] for x in rows)))
@@ -81,37 +81,53 @@ def partition_counts(
 def _without_laziness(counts: Rows, totals: Tensor) -> tuple[Rows, Tensor]:
     """Cut self-transitions to what chance gives: they tie a state to its group, right or wrong.
 
-    If only a few states keep to themselves, that is what marks them out. Such members are left
-    whole, and flagged.
+    If only a few states keep to themselves, that is what marks them out. Those loners keep
+    their counts, and are flagged, ``[B, n]``.
     """
     totals = totals.float()
     chance = totals.square() / totals.sum(1, keepdim=True)
     caps = chance + 3 * chance.sqrt() + 1
-    lazy = (counts.diagonal() > caps + (0.1 * totals).clamp(min=4)).sum(1)
-    loners = (lazy > 0) & (lazy < (totals > 0).sum(1) / 4)
-    return counts.cap_diagonal(caps.masked_fill_(loners.unsqueeze(1), torch.inf)), loners
+    lazy = counts.diagonal() > caps + (0.25 * totals).clamp(min=3)
+    loners = lazy & (lazy.sum(1) < ((totals > 0).sum(1) / 4).clamp(max=256)).unsqueeze(1)
+    return counts.cap_diagonal(caps.masked_fill_(loners, torch.inf)), loners
 
 
 def _fit_links(
-    links: Rows, n_groups: int | None, max_groups: int, seed: int, start: Tensor | None
+    links: Rows,
+    loners: Tensor,
+    n_groups: int | None,
+    max_groups: int,
+    seed: int,
+    start: Tensor | None,
 ) -> tuple[Choice, Tensor]:
     """Fit the block likelihood. Also says whether the blocks may have missed something."""
     n, totals = links.shape[1], links.row_sums()
-    m = min(n_groups or 16, n, max_groups)
+    # A start with few groups halves a large block sooner than it finds a small one.
+    m = min(max(n_groups, 6) if n_groups else min(16, max_groups), n)
 
     def fit(members: Tensor, psi: Tensor, warm: bool = False) -> tuple[Choice, Tensor]:
         """Return the blocks, and whether the fit found nothing to hold on to."""
-        part = links.select(members)
+        part, n_samples = links.select(members), totals[members].sum(1, keepdim=True)
+        if loners.any():
+            # Noise in a large block gains more than parting two loners does, but it does not pay.
+            labels = paying_blocks(part, psi, n_samples, max_groups, seed)[0]
+            psi = membership(
+                labels, torch.ones_like(psi[..., 0]), max(int(labels.max()) + 1, n_groups or 0)
+            )
+        elif psi.shape[-1] > max_groups or not (n_groups or warm):
+            psi = fit_blocks(part, psi, seed, max_rounds=4)
+        if psi.shape[-1] > max_groups:
+            psi = merge_blocks(part, psi, max_groups)
         if n_groups is None:
-            psi = psi if warm else fit_blocks(part, psi, seed, max_rounds=4)
-            found = choose_blocks(part, psi, totals[members].sum(1), max_groups, seed)
+            found = choose_blocks(part, psi, n_samples, max_groups, seed)
             return found, ~found.labels.any(1)
-        psi = fit_blocks(part, psi, seed)
+        psi = psi if loners.any() else fit_blocks(part, psi, seed)
         lost = psi[:, :: max(1, n // 4096)].amax(-1).mean(1) < 0.8
         return Choice(fill_slots(part, totals[members], psi, seed), torch.ones_like(lost)), lost
 
     if start is None:
         psi, excess = spectral_start(links, totals, m, seed)
+        psi = set_apart(psi, loners)
     else:
         psi = membership(start, torch.ones_like(totals), n_groups or int(start.max()) + 1)
         excess = torch.zeros_like(totals[:, 0])
@@ -122,8 +138,8 @@ def _fit_links(
         choice = choice.replace(members[found], Choice(*(x[found] for x in again)))
     if not totals.all():
         choice = choice._replace(labels=_place_unleft(links, choice.labels))
-    # The rows of a large chain with no blocks would only be fitted to its noise, and slowly.
-    doubtful = lost & (n <= 2000) & (n_groups is not None)
+    # A small chain can afford a second opinion. A large one with no blocks has only noise to fit.
+    doubtful = (lost & (n <= 2000) | (n <= 256)) & (n_groups is not None)
     if excess.any():
         doubtful |= (excess > 0) & (
             ~choice.clear | (_explained(links, choice.labels) < 0.9 * excess)
