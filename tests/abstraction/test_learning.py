@@ -211,3 +211,43 @@ def test_ids_rest_once_the_model_is_known():
 
     assert torch.equal(abstraction.labels, labels)
     assert 1 <= abstraction.version - version <= 5
+
+
+def test_the_reduced_model_offers_no_shortcut_that_the_states_lack():
+    env = gym.make("Taxi-v4")
+    abstraction = abstraction_for(env)
+    explore(env, abstraction)
+    model, score = abstraction._current_model(), Scorer(env)
+    actions = model.q_values.argmax(axis=1)
+    best = np.zeros(500, dtype=int)
+    best[model.states] = actions
+    plain_scores = []
+    for seed in range(8):
+        # Cut each action's group at a random value, which often misleads the pooled model.
+        cuts = np.random.default_rng(seed).choice(model.plan.values, 6)
+        labels = np.zeros(500, dtype=int)
+        labels[model.states] = actions + 6 * (model.plan.values > cuts[actions])
+        for meant, scores in ((np.arange(12) % 6, []), (np.full(12, -1), plain_scores)):
+            policy = model.reduced(labels[model.states], 12, meant).solve().policy
+            scores.append(score(policy[labels]))
+            assert meant.min() < 0 or scores[-1] > score(best) - 0.02
+
+    assert min(plain_scores) < 0.8
+
+
+def test_states_leave_an_id_that_the_agent_gets_wrong():
+    def play(choose, n_steps):
+        for state, successor in rng.integers(8, size=(n_steps, 2)).tolist():
+            action = choose(state) if rng.random() < 0.8 else int(rng.integers(2))
+            abstraction.record(state, action, float(action == (state == 7)), successor)
+
+    rng, abstraction = np.random.default_rng(0), StateAbstraction(8, 2, 4)
+    play(lambda state: int(rng.integers(2)), 500)
+    before = abstraction.labels.tolist()
+    play(lambda state: int(state == 7), 1000)
+    assert abstraction.labels.tolist() == before
+
+    play(lambda state: int(abstraction.id_of(state) not in before), 10_000)
+
+    assert abstraction.labels[:7].tolist() == before[:7]
+    assert abstraction.id_of(7) not in before

@@ -116,6 +116,8 @@ def test_a_huge_state_limit_costs_nothing(steps):
     assert huge.ids_of(everyone * stride).tolist() == small.labels.tolist()
     assert torch.equal(huge.policy(everyone * stride), small.policy())
     assert huge.id_of(17) == small.id_of(100)
+    with pytest.raises(ValueError, match="ids_of"):
+        huge.q_values()
 
 
 def test_an_unseen_state_gets_the_action_of_the_rare_ones():

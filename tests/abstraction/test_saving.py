@@ -135,7 +135,7 @@ def test_an_interrupted_refit_leaves_the_partition_and_every_count(steps, monkey
 
     assert (abstraction.steps, abstraction.version) == (2000, 1)
     assert torch.equal(abstraction.psi, psi)
-    abstraction.refit()
+    abstraction.observe([], [], [], [])  # The refit is still due.
     unbroken.observe(*steps)
     assert same_state(abstraction.state_dict(), unbroken.state_dict())
 

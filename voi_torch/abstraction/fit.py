@@ -40,6 +40,8 @@ class Fit:
         quiet: How many refits in a row, since the warm-up, found nothing to change.
         accepted: The loss of the groups that the last search chose.
         released: Whether an agent may have learned from the ids.
+        served: Whether the ids were made for an agent, or one has been seen to follow them.
+        followed: Whether one followed them in the steps before the last scheduled refit.
     """
 
     version: int = 0
@@ -56,6 +58,8 @@ class Fit:
     quiet: int = 0
     accepted: float = 0.0
     released: bool = False
+    served: bool = False
+    followed: bool = False
     ready: bool = False
 
     def after(self, model: Model, steps: int) -> "Fit":

@@ -60,7 +60,8 @@ def for_control(
     old: np.ndarray | None,
     old_actions: np.ndarray,
     habits: np.ndarray | None,
-    accepted: float,
+    accepted: float | None,
+    review: bool,
     seed: int,
 ) -> Grouping:
     """Return few groups whose policy loses little, as close to the present ones as will do.
@@ -69,7 +70,8 @@ def for_control(
         old: The present ids of the units, with -1 for a new one, or ``None`` to start afresh.
         old_actions: The action that each id stands for.
         habits: If an agent follows the ids, the wrong action that it takes at each, or -1.
-        accepted: The loss of the last search's best.
+        accepted: The loss of the last search's best, or ``None`` if changes harm no one.
+        review: Search even if the present groups will do, in case fewer would.
     """
     preferred = None if old is None else np.where(old < 0, -1, old_actions[old])
     compressor = _compressor(model, settings, features, preferred)
@@ -82,7 +84,7 @@ def for_control(
     known, most = [], settings.n_ids
     if old is not None and old.max() >= 0:
         kept = compressor.judge(compressor.place(old, old_actions))
-        if compressor.passes(kept):
+        if compressor.passes(kept) and not review:
             return Grouping(compressor.problem, kept, [])
         # Move only the states whose action has changed. Each id then keeps its meaning.
         staying = np.where(preferred == compressor.actions, old, -1)
@@ -91,7 +93,8 @@ def for_control(
         best = min(known, key=compressor.cost)
         # An agent that is doing well needs no new groups, whatever the model expects of it.
         content = habits is not None and habits.max() < 0
-        bearable = best.loss <= accepted + _SLACK * settings.tolerance
+        limit = settings.tolerance if accepted is None else accepted + _SLACK * settings.tolerance
+        bearable = best.loss <= limit and not review
         if (content or bearable) and best.blur <= FEATURE_TOLERANCE:
             return Grouping(compressor.problem, best, [])
         if habits is not None and features is None:

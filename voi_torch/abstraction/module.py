@@ -25,6 +25,7 @@ from voi_torch.mdp.steps import read_indices, read_steps
 from voi_torch.mdp.tabular import TabularMDP
 
 _LEAST_INTERVAL = 250
+_MAX_LISTED = 10**8
 
 
 class StateAbstraction(nn.Module):
@@ -221,12 +222,12 @@ class StateAbstraction(nn.Module):
     @property
     def labels(self) -> Tensor:
         """The id of every ground state, ``[n_states]``."""
-        return self._tensor(self._partition.ids_of(np.arange(self.n_states)))
+        return self._tensor(self._partition.ids_of(self._everyone()))
 
     @property
     def psi(self) -> Tensor:
         """The soft assignments of every ground state, ``[n_states, n_ids]``."""
-        return self.forward(np.arange(self.n_states))
+        return self.forward(self._everyone())
 
     @property
     def phi(self) -> Tensor:
@@ -237,7 +238,7 @@ class StateAbstraction(nn.Module):
     @property
     def classes(self) -> Tensor:
         """The hidden state decoded for each ground state, or -1 if none, ``[n_states]``."""
-        classes = np.full(self.n_states, -1)
+        classes = np.full_like(self._everyone(), -1)
         classes[self._fit.states[: len(self._fit.classes)]] = self._fit.classes
         return self._tensor(classes)
 
@@ -276,7 +277,7 @@ class StateAbstraction(nn.Module):
         They rest on every step so far, so the first call after new steps plans anew. An untried
         action is never the best. An unseen state has the mean values of rarely seen ones.
         """
-        states = np.arange(self.n_states) if states is None else states
+        states = self._everyone() if states is None else states
         states = read_indices(states, "state", self.n_states)
         with plain_tensors():
             return self._tensor(self._current_model().q_values_of(states))
@@ -286,9 +287,8 @@ class StateAbstraction(nn.Module):
         with plain_tensors():
             model = self._current_model()
             ids = self._partition.ids_of(model.states)
-            mdp = model.reduced(
-                ids, self.n_ids, as_agent=self._fit.origin in (Origin.CONTROL, Origin.SPREAD)
-            )
+            for_control = self._fit.origin in (Origin.CONTROL, Origin.SPREAD) and self.steps
+            mdp = model.reduced(ids, self.n_ids, self._partition.actions if for_control else None)
         mdp.device = self._anchor.device
         return mdp
 
@@ -329,6 +329,14 @@ class StateAbstraction(nn.Module):
             model = build_model(self.counts, self._current_settings(), self._fit)[0]
             self._model = self.counts.token(), model
         return self._model[1]
+
+    def _everyone(self) -> np.ndarray:
+        if self.n_states > _MAX_LISTED:
+            raise ValueError(
+                f"A table of all {self.n_states:,} states is too large. Ask for those you need, "
+                "with ids_of(states), psi_of(states), q_values(states) or policy(states)."
+            )
+        return np.arange(self.n_states)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.asarray(array)).to(self._anchor.device)

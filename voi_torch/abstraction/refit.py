@@ -61,18 +61,22 @@ def refit(
         elif origin == Origin.SPREAD:
             found = grouping.spread(model, settings, features, start, old.actions)
         else:
-            habits = None
+            habits = np.full(old.n_ids, -1) if last.followed and not exploring else None
             if start is not None and scheduled and not exploring:
                 decay = (counts.forgetting or 1) ** (steps - last.steps)
                 habits = read_habits(model, last, old, decay)
+            served = last.served or handing_over or habits is not None
+            accepted = last.accepted if served or exploring else None
+            review = accepted is None and not scheduled
             found = grouping.for_control(
-                model, settings, features, start, old.actions, habits, last.accepted, seed
+                model, settings, features, start, old.actions, habits, accepted, review, seed
             )
             if habits is not None:
                 old = replace(old, actions=np.where(habits < 0, old.actions, habits))
             goal_just_found = start is None and last.version > 0 and model.plan.idle_value < 0
             if (handing_over or (goal_just_found and not exploring)) and not settings.cells:
-                found = grouping.rehearsed(model, found, seed)
+                found, served = grouping.rehearsed(model, found, seed), True
+            fit = replace(fit, served=served, followed=habits is not None)
         first = last.origin == Origin.NOTHING and (exploring or not distinct)
         new = name_groups(model, found, old, afresh=handing_over or first)
         fit = replace(fit, origin=int(origin), released=last.released or not warming)
@@ -95,6 +99,7 @@ def refit(
         "refit_seconds": time.perf_counter() - started,
     }
     calm = ready and metrics["churn"] < _CALM_CHURN and origin != Origin.SPREAD
+    calm = calm and (fit.served or hold or origin == Origin.DYNAMICS)
     # Asking again with no new steps says nothing about how fast the groups change.
     fit = replace(fit, quiet=(last.quiet + (steps > last.steps)) * calm)
     tensors = torch.from_numpy(shared), torch.from_numpy(fit.curve.copy())

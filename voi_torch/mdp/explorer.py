@@ -137,6 +137,8 @@ class Explorer:
         rows, tables, settings, words = unpack(
             state_dict, rows=int, tables=float, settings=float, random=int
         )
+        if len(rows) and not 0 <= rows[:, 1].min() <= rows[:, 1].max() < tables.shape[1]:
+            raise ValueError("The saved explorer is damaged: its entries do not fit together.")
         rng = random.Random(0)
         rng.setstate((rng.getstate()[0], tuple(words.tolist()), None))
         q_values, tries = tables.tolist()

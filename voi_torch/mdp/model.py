@@ -12,6 +12,7 @@ from voi_torch.mdp.planning import Plan
 from voi_torch.mdp.tabular import TabularMDP
 
 _SURE = 0.9
+_MISLEADING = 0.01
 
 
 class Model:
@@ -126,14 +127,31 @@ class Model:
         shares[:, self.typical_q_values.argmax()] += unseen
         return self.plan.loss(shares)
 
-    def reduced(self, labels: np.ndarray, n_groups: int, as_agent: bool) -> TabularMDP:
+    def reduced(self, labels: np.ndarray, n_groups: int, actions: np.ndarray | None) -> TabularMDP:
         """Return the MDP over groups of states.
 
-        With ``as_agent``, states weigh as much as an agent that follows the plan visits them.
-        Otherwise every step counts the same.
+        Args:
+            actions: The action that each group stands for, or -1. States then weigh as much as an
+                agent that follows the plan visits them. With ``None``, every step counts the same.
         """
-        scale = self.pooled.evened(self.plan.occupancy)[self.units] if as_agent else None
-        return self.experience.pooled(labels, n_groups, scale).to_mdp(self.discount)
+        if actions is None:
+            return self.experience.pooled(labels, n_groups).to_mdp(self.discount)
+        scale = self.pooled.evened(self.plan.occupancy)[self.units]
+        mdp = self.experience.pooled(labels, n_groups, scale).to_mdp(self.discount)
+        if actions[labels].min() < 0:
+            return mdp
+        policy, actions = mdp.solve(self.discount).policy.cpu().numpy(), actions.clip(min=0)
+        if self.loss(policy[labels]) <= self.loss(actions[labels]) + _MISLEADING:
+            return mdp
+        # Pooling has made up a shortcut: a step into a group reaches its best states as easily as
+        # its nearest. Such actions are charged what they seem to gain, and a little more.
+        values, rewards = mdp.evaluate(actions, self.discount).numpy(), mdp.rewards.numpy()
+        gains = rewards + self.discount * (mdp.matrix @ values).reshape(rewards.shape)
+        gains += 1e-3 * self.plan.stake - values[:, None]
+        gains[np.arange(n_groups), actions] = 0
+        used = np.bincount(labels, minlength=n_groups) > 0
+        rewards = rewards - gains.clip(min=0) * used[:, None]
+        return TabularMDP.trusted(mdp.matrix, rewards, initial=mdp.initial.numpy())
 
     def explorer(self, seed: int, curious: bool) -> Explorer:
         """Return an optimistic planner. States whose class is in doubt explore on their own."""
