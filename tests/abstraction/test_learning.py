@@ -251,3 +251,28 @@ def test_states_leave_an_id_that_the_agent_gets_wrong():
 
     assert abstraction.labels[:7].tolist() == before[:7]
     assert abstraction.id_of(7) not in before
+
+
+@pytest.mark.parametrize("layout", range(4))
+def test_the_warm_up_outlasts_noise_and_a_thorough_one_goes_further(layout):
+    steps = []
+    for thorough in (False, True):
+        env = small_block_mdp(n_hidden=8, n_emissions=30, reward_noise=0.5, layout_seed=layout)
+        abstraction = abstraction_for(env)
+        abstraction.thorough = thorough
+        explore(env, abstraction)
+        steps.append(abstraction.steps)
+
+        assert Scorer(env)(abstraction.policy()) > (0.9 if thorough else 0.8)
+    assert steps[0] < steps[1]
+
+
+def test_ids_move_ever_more_rarely_under_an_agent_that_never_learns():
+    rng, abstraction, churn = np.random.default_rng(0), StateAbstraction(16, 2, 16), []
+    abstraction.register_refit_hook(lambda report: churn.append(report.metrics["churn"]))
+    for size in [500] * 200:
+        states, successors, actions = rng.integers(0, [[16], [16], [2]], size=(3, size))
+        actions *= rng.random(size) < (0.2 if abstraction.steps else 1)
+        abstraction.observe(states, actions, actions == (states > 11), successors)
+
+    assert 3 <= sum(share > 0 for share in churn[1:]) <= 6

@@ -38,6 +38,8 @@ class Fit:
         classes: The last decoding, or nothing if the states are not pooled.
         rejected: The step at which a decoding was last found useless.
         quiet: How many refits in a row, since the warm-up, found nothing to change.
+        rerouted: How many refits moved states because of an agent's habits.
+        rerouted_at: The step of the last of them.
         accepted: The loss of the groups that the last search chose.
         released: Whether an agent may have learned from the ids.
         served: Whether the ids were made for an agent, or one has been seen to follow them.
@@ -56,6 +58,8 @@ class Fit:
     origin: int = int(Origin.NOTHING)
     rejected: int = 0
     quiet: int = 0
+    rerouted: int = 0
+    rerouted_at: int = 0
     accepted: float = 0.0
     released: bool = False
     served: bool = False

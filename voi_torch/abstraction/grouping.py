@@ -153,7 +153,9 @@ def rehearsed(model: Model, found: Grouping, seed: int) -> Grouping:
     if found.compressor is None:
         return found
     # Decoded classes still change after the warm-up, so a fine choice among them would not last.
-    levels = refine_for_agent(found.compressor, found.level, seed, steady=not model.decoded)
+    # Where steps are free, actions differ only by the discount, and finer groups are no steadier.
+    steady = not model.decoded and model.plan.idle_value < 0
+    levels = refine_for_agent(found.compressor, found.level, seed, steady)
     coarser = [level for level in found.path if level.n_groups < found.level.n_groups]
     return found._replace(level=levels[-1], path=coarser + levels)
 

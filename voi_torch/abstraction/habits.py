@@ -12,13 +12,18 @@ from voi_torch.mdp.model import Model
 
 _LEAST_STEPS, _DOMINANT = 20, 0.6
 _OBEDIENT, _HARM = 0.3, 0.05
+#: A slow learner never catches up with ids that keep moving, so after a few moves the steps
+#: must grow by this factor before the next.
+_FREE_REROUTES, _REST = 3, 4
 
 
-def read_habits(model: Model, last: Fit, old: Partition, decay: float) -> np.ndarray | None:
+def read_habits(
+    model: Model, last: Fit, old: Partition, steps: int, decay: float
+) -> np.ndarray | None:
     """Return the action that the agent prefers to each id's own, or -1, ``[n_ids]``.
 
     Habits that cost little are left out. If the latest steps do not look like those of an agent
-    that follows the ids, the result is ``None``.
+    that follows the ids, or it must be left to mend its habits itself, the result is ``None``.
 
     Args:
         decay: The weight that forgetting has left to the steps before the last refit.
@@ -38,4 +43,7 @@ def read_habits(model: Model, last: Fit, old: Partition, decay: float) -> np.nda
         return none
     meant = old.actions.clip(min=0)
     harm = model.loss(np.where(habits < 0, meant, habits)[ids]) - model.loss(meant[ids])
-    return habits if harm > _HARM else none
+    if harm <= _HARM:
+        return none
+    resting = last.rerouted >= _FREE_REROUTES and steps < _REST * last.rerouted_at
+    return None if resting else habits

@@ -63,6 +63,8 @@ class StateAbstraction(nn.Module):
         n_ids: ``min(max_groups, n_states)``. Every id is below it.
         hold_ids: While true, refits update the planner but change no state's id.
         auto_refit: While false, only :meth:`refit` refits.
+        thorough: Set it before a warm-up whose ids will be held. :attr:`warmed_up` then asks for
+            more, since no later refit can mend them.
     """
 
     _anchor: Tensor
@@ -96,7 +98,7 @@ class StateAbstraction(nn.Module):
         )
         self.max_groups, self.n_ids = self._settings.max_groups, self._settings.n_ids
         self.encoder = encoder
-        self.hold_ids, self.auto_refit = False, True
+        self.hold_ids, self.auto_refit, self.thorough = False, True, False
         self._hooks: OrderedDict[int, Callable[[RefitReport], Any]] = OrderedDict()
         self._guards: OrderedDict[int, Callable[[], bool]] = OrderedDict()
         with plain_tensors():
@@ -368,6 +370,7 @@ class StateAbstraction(nn.Module):
                 hold=hold,
                 exploring=self._explorer is not None,
                 scheduled=scheduled,
+                thorough=self.thorough,
             )
         self._install(fit, partition, _model=(self.counts.token(), model.restarted(fit.values)))
         for hook in list(self._hooks.values()):

@@ -29,18 +29,23 @@ def refit(
     hold: bool,
     exploring: bool,
     scheduled: bool,
+    thorough: bool,
 ) -> tuple[Model, Fit, Partition, RefitReport]:
     """Plan anew and, unless ``hold``, regroup. Nothing that is passed in changes.
 
     Args:
         exploring: Whether the planner, not an agent, chose the latest actions.
         scheduled: Whether the schedule asked for this refit, not the user.
+        thorough: Whether the ids will be held after the warm-up.
     """
     started, steps = time.perf_counter(), counts.steps
     model, features, rejected = build_model(counts, settings, last)
     states, seed = model.states, settings.seed_at(steps)
     covered = last.ready or readiness.is_covered(model, steps - last.steps, last)
-    ready = last.ready or readiness.is_ready(model, settings, steps, covered, last)
+    ready = last.ready or (
+        readiness.is_ready(model, settings, steps, covered, last)
+        and (not thorough or readiness.is_final(model, steps, last))
+    )
     fit = replace(last.after(model, steps), ready=ready, rejected=rejected)
 
     warming = exploring and scheduled and not ready
@@ -64,7 +69,9 @@ def refit(
             habits = np.full(old.n_ids, -1) if last.followed and not exploring else None
             if start is not None and scheduled and not exploring:
                 decay = (counts.forgetting or 1) ** (steps - last.steps)
-                habits = read_habits(model, last, old, decay)
+                habits = read_habits(model, last, old, steps, decay)
+                if habits is not None and habits.max() >= 0:
+                    fit = replace(fit, rerouted=last.rerouted + 1, rerouted_at=steps)
             served = last.served or handing_over or habits is not None
             accepted = last.accepted if served or exploring else None
             review = accepted is None and not scheduled

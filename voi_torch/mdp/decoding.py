@@ -18,7 +18,7 @@ _MAX_ROUNDS = 6
 _SPECTRAL_VISITS, _SPECTRAL_CLASSES = 4, 12
 # With fewer effective successors than the first, no hidden state has many observations. From the
 # second on, a state's own counts say so little that even rough classes help.
-_MAYBE_NOISY, _CLEARLY_NOISY = 2.9, 8.0
+_MAYBE_NOISY, _CLEARLY_NOISY = 3.5, 8.0
 _FEW_TRIES = 3
 
 
@@ -53,7 +53,9 @@ def could_help(experience: Experience) -> bool:
 def helps(experience: Experience, decoding: Decoding) -> bool:
     """Say whether a state's class predicts its successors better than its own steps do."""
     if experience.branching < _CLEARLY_NOISY:
-        return decoding.strength >= 4 * experience.branching
+        # Unless many steps can be compared, a high strength is luck.
+        compared = experience.tries[experience.tries >= 2].sum() >= 50 * experience.branching
+        return bool(compared and decoding.strength >= 4 * experience.branching)
     mean_tries = experience.weights.sum() / (experience.tries > 0).sum()
     return bool(mean_tries < _FEW_TRIES or explains(experience, decoding))
 
