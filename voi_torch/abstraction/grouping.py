@@ -148,6 +148,21 @@ def _measured(model: Model, settings: Settings, problem: Problem, labels: np.nda
     return level._replace(loss=loss)
 
 
+def sharpened(
+    model: Model, settings: Settings, features: np.ndarray | None, found: Grouping, seed: int
+) -> Grouping:
+    """Add a few groups, for an agent that keeps missing the difference between two actions."""
+    level = best = found.level
+    compressor = _compressor(model, settings, features, level.actions[level.labels])
+    while level.n_groups < found.level.n_groups + _NEW_GROUPS:
+        if (finer := compressor.split(level, seed)) is None:
+            break
+        level = finer
+        if level.loss <= max(found.level.loss, settings.tolerance):
+            best = level
+    return found._replace(level=best)
+
+
 def rehearsed(model: Model, found: Grouping, seed: int) -> Grouping:
     """Split the groups of a search further, if a plain agent would do clearly better then."""
     if found.compressor is None:

@@ -18,6 +18,7 @@ from voi_torch.mdp.levels import entropy
 from voi_torch.mdp.model import Model
 
 _CALM_CHURN = 0.01
+_PLAIN_REROUTES = 2
 
 
 def refit(
@@ -78,6 +79,8 @@ def refit(
             found = grouping.for_control(
                 model, settings, features, start, old.actions, habits, accepted, review, seed
             )
+            if fit.rerouted > last.rerouted >= _PLAIN_REROUTES:
+                found = grouping.sharpened(model, settings, features, found, seed)
             if habits is not None:
                 old = replace(old, actions=np.where(habits < 0, old.actions, habits))
             goal_just_found = start is None and last.version > 0 and model.plan.idle_value < 0
