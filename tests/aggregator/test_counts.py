@@ -137,3 +137,12 @@ def test_a_few_states_that_keep_to_themselves_are_found(n, m, given):
     )
     result = aggregate(counts, m if given else None, counts=True)
     assert oracle.ari(case.truth, result.labels) == 1
+
+
+@pytest.mark.parametrize("m", [12, None])
+def test_two_absorbing_states_do_not_hide_weak_blocks(m):
+    case = cases.blocks(3000, 10, seed=2, steps_per_state=45)
+    counts = case.joint + scipy.sparse.coo_array(([3000, 3000], ([0, 1], [0, 1])), (3000, 3000))
+    result = aggregate(counts, m, counts=True)
+    assert oracle.ari(case.truth, result.labels) > 0.98
+    assert (result.labels == result.labels[0]).sum() == 1

@@ -36,12 +36,10 @@ def degree_start(links: Rows, m: int) -> Tensor:
     return membership(bands, torch.ones_like(size), m)
 
 
-def set_apart(psi: Tensor, loners: Tensor) -> Tensor:
-    """Give each state marked in ``loners``, ``[B, n]``, a new group of its own."""
-    if not (most := int(loners.sum(1).max())):
-        return psi
-    alone = membership((loners.cumsum(1) - 1).clamp_(min=0), loners.to(psi.dtype), most)
-    return torch.cat([psi * ~loners.unsqueeze(-1), alone], -1)
+def set_apart(labels: Tensor, loners: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return ``labels`` as a ``psi`` in which each state marked in ``loners`` has its own group."""
+    labels = torch.where(loners, labels.amax(1, keepdim=True) + loners.cumsum(1), labels)
+    return membership(labels, torch.ones_like(labels, dtype=dtype), int(labels.max()) + 1)
 
 
 def _count_spectrum(links: Rows, totals: Tensor, edge: Tensor, m: int, seed: int) -> Spectrum:

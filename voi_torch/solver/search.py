@@ -28,7 +28,6 @@ from voi_torch.solver.spectral import (
     leading_spectrum,
     spectral_labels,
 )
-from voi_torch.solver.terms import own
 from voi_torch.solver.updates import harden, nearest_groups
 
 #: Up to this many states, enumeration is quicker than a search.
@@ -63,9 +62,8 @@ def exact_partition(problem: Problem, n_groups: int) -> Tensor:
     """Return the optimal labels, with the fewest groups that reach the optimum."""
     labels, scores = best_partitions(problem, min(n_groups, problem.n_states))
     level = (scores < scores[:, -1:] - 1e-13 * (1 + scores.abs())).sum(1)
-    return place_weightless(
-        problem, own(labels.mT, level[:, None].expand_as(labels[:, 0])), n_groups
-    )
+    members = torch.arange(problem.batch, device=level.device)
+    return place_weightless(problem, labels[members, level], n_groups)
 
 
 def prepare(problem: Problem, size: int, seed: int) -> tuple[Problem, Spectrum]:
@@ -167,10 +165,8 @@ def regroup(mover: Mover, labels: Tensor, max_rounds: int) -> tuple[Tensor, Tens
     rising = rise > 1e-3 * (score - problem.score(problem.whole()))
 
     # A round that only fills free slots is not counted.
-    before, after = (
-        (groups.alpha > 0).sum(1),
-        group_totals(problem.weights, labels, m).count_nonzero(1),
-    )
+    before = groups.alpha.count_nonzero(1)
+    after = group_totals(problem.weights, labels, m).count_nonzero(1)
     filling = (rise > 0) & (before < after) & (after < m)
     rounds_left = max_rounds - int(not filling.any())
 
