@@ -18,7 +18,7 @@ _MAX_ROUNDS = 6
 _SPECTRAL_VISITS, _SPECTRAL_CLASSES = 4, 12
 # With fewer effective successors than the first, no hidden state has many observations. From the
 # second on, a state's own counts say so little that even rough classes help.
-_MAYBE_NOISY, _CLEARLY_NOISY = 3.5, 8.0
+_MAYBE_NOISY, _CLEARLY_NOISY = 3.5, 12.0
 _FEW_TRIES = 3
 
 
