@@ -189,3 +189,12 @@ def test_global_random_state_is_left_alone():
     explore(env, abstraction_for(env))
 
     assert draws() == before
+
+
+def test_an_unfinished_warm_up_is_remembered(steps):
+    abstraction = fit(steps)
+    abstraction.warmup_unfinished = True
+    abstraction.refit()
+    abstraction.clear()
+
+    assert reloaded(abstraction, small_block_mdp()).warmup_unfinished

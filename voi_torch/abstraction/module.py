@@ -65,6 +65,8 @@ class StateAbstraction(nn.Module):
         auto_refit: While false, only :meth:`refit` refits.
         thorough: Set it before a warm-up whose ids will be held. :attr:`warmed_up` then asks for
             more, since no later refit can mend them.
+        warmup_unfinished: Set by a wrapper while its warm-up runs, and saved, so that a checkpoint
+            taken then resumes the warm-up.
     """
 
     _anchor: Tensor
@@ -99,6 +101,7 @@ class StateAbstraction(nn.Module):
         self.max_groups, self.n_ids = self._settings.max_groups, self._settings.n_ids
         self.encoder = encoder
         self.hold_ids, self.auto_refit, self.thorough = False, True, False
+        self.warmup_unfinished = False
         self._hooks: OrderedDict[int, Callable[[RefitReport], Any]] = OrderedDict()
         self._guards: OrderedDict[int, Callable[[], bool]] = OrderedDict()
         with plain_tensors():
@@ -387,7 +390,12 @@ class StateAbstraction(nn.Module):
         fit = replace(
             self._fit, version=self.version + 1, origin=int(Origin.GIVEN), released=True, ready=True
         )
-        self._install(fit, Partition.hard(self.n_states, self.n_ids, labels), hold_ids=True)
+        self._install(
+            fit,
+            Partition.hard(self.n_states, self.n_ids, labels),
+            hold_ids=True,
+            warmup_unfinished=False,
+        )
 
     def clear(self) -> None:
         """Forget all steps and groups. The encoder, the hooks and ``version`` stay."""
@@ -436,7 +444,7 @@ class StateAbstraction(nn.Module):
 
     def _learned(self) -> saving.Learned:
         parts = self.counts, self._fit, self._partition, self._explorer
-        return saving.Learned(*parts, self.hold_ids, self._settings.seed)
+        return saving.Learned(*parts, self.hold_ids, self._settings.seed, self.warmup_unfinished)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for name, value in saving.save(self._learned(), self._settings).items():
@@ -468,6 +476,6 @@ class StateAbstraction(nn.Module):
         mine = saving.names(self._settings)
         unexpected_keys.extend(key for key in others if key[len(prefix) :] not in mine)
         self.counts.adopt(learned.counts)
-        self._settings.seed = learned.seed
+        self._settings.seed, self.warmup_unfinished = learned.seed, learned.warmup_unfinished
         more = {"_explorer": learned.explorer, "hold_ids": learned.hold_ids}
         self._install(learned.fit, learned.partition, **more)

@@ -32,6 +32,7 @@ class Learned(NamedTuple):
     explorer: Explorer | None
     hold_ids: bool
     seed: int
+    warmup_unfinished: bool = False
 
 
 def _options(settings: Settings) -> list[float]:
@@ -51,6 +52,7 @@ def save(learned: Learned, settings: Settings) -> dict[str, Tensor]:
         "options": np.array(_options(settings), dtype=np.float64),
         "seed": learned.seed % 2**31,
         "hold_ids": learned.hold_ids,
+        "warmup_unfinished": learned.warmup_unfinished,
         "exploring": learned.explorer is not None,
     }
     return {
@@ -94,8 +96,8 @@ def load(saved: Mapping[str, Any], settings: Settings, like: TransitionCounts) -
             f"The saved abstraction has format {version}, but this release reads format {FORMAT}. "
             "Upgrade voi-torch."
         )
-    options, seed, hold_ids, exploring = unpack(
-        saved, options=float, seed=int, hold_ids=bool, exploring=bool
+    options, seed, hold_ids, exploring, unfinished = unpack(
+        saved, options=float, seed=int, hold_ids=bool, exploring=bool, warmup_unfinished=bool
     )
     for name, theirs, mine in zip(_OPTIONS, options.tolist(), _options(settings), strict=True):
         if theirs != mine:
@@ -119,4 +121,6 @@ def load(saved: Mapping[str, Any], settings: Settings, like: TransitionCounts) -
     } != {n}:
         raise ValueError("The saved fit is damaged: its entries do not fit together.")
     explorer = Explorer.load(section(saved, "explorer_"))
-    return Learned(counts, fit, partition, explorer if exploring else None, hold_ids, seed)
+    return Learned(
+        counts, fit, partition, explorer if exploring else None, hold_ids, seed, unfinished
+    )
