@@ -22,8 +22,8 @@ STEP_LIMITS = {BLOCK_MDP: 500_000, "Taxi-v4": 300_000}
 
 @dataclass
 class Args:
-    seeds: int = 5
-    """Runs for each cell."""
+    seeds: int | None = None
+    """Runs for each cell: by default 10 on block MDPs, whose runs are short, and 5 elsewhere."""
     envs: tuple[str, ...] = tuple(STEP_LIMITS)
     """Environment ids."""
     cache: Path | None = None
@@ -67,9 +67,10 @@ def main(args: Args | None = None) -> None:
     print("| Environment | Agent | Raw | Wrapped | Of which warm-up | Raw / wrapped |")
     print("|---|---|---|---|---|---|")
     for env_id in args.envs:
+        seeds = range(args.seeds or (10 if env_id == BLOCK_MDP else 5))
         for agent in sb3_agents.AGENTS:
-            raw = [raw_run(agent, env_id, seed, args.cache) for seed in range(args.seeds)]
-            wrapped = [run(agent, env_id, True, seed) for seed in range(args.seeds)]
+            raw = [raw_run(agent, env_id, seed, args.cache) for seed in seeds]
+            wrapped = [run(agent, env_id, True, seed) for seed in seeds]
             before, after = median_steps(raw), median_steps(wrapped)
             ratio = f"{before / after:.1f}"
             if math.isinf(before):

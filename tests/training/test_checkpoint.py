@@ -1,17 +1,19 @@
 import copy
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.wrappers.helpers import Line, counted, play, small_block_mdp
+from tests.wrappers.helpers import Line, Witness, counted, play, small_block_mdp
 from voi_torch import checkpoint
 from voi_torch.abstraction import StateAbstraction
 from voi_torch.checkpoint import CheckpointError
@@ -122,6 +124,18 @@ def test_a_mismatched_file_changes_nothing(tmp_path, build):
         checkpoint.load(target, tmp_path / "a.pt")
 
     assert_same_state(target, before)
+
+
+def test_spaces_of_one_size_but_another_layout_do_not_load_into_each_other(tmp_path):
+    two, six = spaces.Discrete(2), spaces.Discrete(6)
+    kinds = [spaces.MultiDiscrete([2, 6]), spaces.MultiDiscrete([6, 2]), spaces.Discrete(12)]
+    kinds += [spaces.Discrete(12, start=1), spaces.Tuple([two, six]), spaces.Tuple([six, two])]
+    for saved in kinds:
+        checkpoint.save(AggregateObservation(Witness(saved)).abstraction, tmp_path / "a.pt")
+        for space in kinds:
+            target = AggregateObservation(Witness(space)).abstraction
+            with nullcontext() if space is saved else pytest.raises(CheckpointError, match="space"):
+                checkpoint.load(target, tmp_path / "a.pt")
 
 
 @pytest.mark.parametrize(

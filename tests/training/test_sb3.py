@@ -13,7 +13,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
 
-from tests.wrappers.helpers import Line, Witness, counted, moves, small_block_mdp, witnessed
+from tests.wrappers.helpers import Line, Witness, counted, moves, play, small_block_mdp, witnessed
 from voi_torch import checkpoint
 from voi_torch.sb3 import AggregationCallback, VecAggregateObservation
 from voi_torch.wrappers import AggregateObservation, vector
@@ -155,6 +155,17 @@ def test_a_saved_replay_buffer_is_still_relabelled(tmp_path):
     assert_buffer_is_current(model, env.abstraction)
 
 
+def test_another_models_buffer_does_not_hold_the_ids():
+    earlier = dqn(VecAggregateObservation(DummyVecEnv([Diary]), warmup_steps=0)).learn(600)
+    later = dqn(VecAggregateObservation(DummyVecEnv([Diary]), warmup_steps=0)).learn(600)
+    by_hand = AggregateObservation(Diary(), warmup_steps=0)
+    play(by_hand, 600)
+
+    assert later.env.abstraction.labels.tolist() == earlier.env.abstraction.labels.tolist()
+    assert by_hand.abstraction.n_groups < 60
+
+
+@pytest.mark.filterwarnings("ignore:The ids are held fixed")
 @pytest.mark.parametrize("kind", ["single", "normalised", "compact"])
 def test_ids_are_held_where_the_buffer_cannot_be_relabelled(kind):
     wrapper = VecAggregateObservation(DummyVecEnv([Diary]), warmup_steps=100, soft=True)
@@ -174,6 +185,7 @@ def test_ids_are_held_where_the_buffer_cannot_be_relabelled(kind):
     assert wrapper.abstraction.labels.tolist() == before.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:The ids are held fixed")
 def test_entries_that_the_user_added_are_never_rewritten():
     env = VecAggregateObservation(DummyVecEnv([Diary]), warmup_steps=100)
     model = dqn(env).learn(8)
@@ -222,7 +234,7 @@ def test_the_callback_logs_saves_and_keeps_evaluation_in_step(tmp_path):
         assert restored.steps == steps
 
 
-def test_evaluating_on_a_wrapper_built_from_nothing_is_caught():
+def test_a_trained_agent_on_a_wrapper_built_from_nothing_is_caught():
     model = ppo(VecAggregateObservation(DummyVecEnv([Line] * 2), warmup_steps=10)).learn(1)
 
     with pytest.raises(RuntimeError, match="abstraction=train_env"):
@@ -231,6 +243,10 @@ def test_evaluating_on_a_wrapper_built_from_nothing_is_caught():
         model.learn(1, AggregationCallback(Line()))
     with pytest.raises(ValueError, match="same options"):
         model.learn(1, AggregationCallback(AggregateObservation(Line(), 2)))
+    for restart in (False, True):
+        model.set_env(VecAggregateObservation(DummyVecEnv([Line] * 2)))
+        with pytest.raises(RuntimeError, match=r"checkpoint\.load"):
+            model.learn(1, reset_num_timesteps=restart)
 
 
 def test_independent_wrappers_inside_a_vec_env_are_caught(capfd):

@@ -61,20 +61,30 @@ def test_warm_up_can_be_explicit_or_replaced_by_logged_data():
     assert (logged.steps, logged.version) == (2, 1)
 
 
-def test_an_interrupted_warm_up_goes_on_at_the_next_reset():
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize(
+    ("space", "stop"), [(None, 20), (spaces.Box(0, 1, (2,)), 20), (spaces.Box(0, 1, (2,)), 40)]
+)
+def test_an_interrupted_warm_up_is_finished_by_the_next_reset(space, stop, saved):
     class Interrupted(Witness):
         def step(self, action):
-            if len(self.log) == 20 and not hasattr(self, "done"):
+            if len(self.log) == stop and not hasattr(self, "done"):
                 self.done = True
                 raise KeyboardInterrupt
             return super().step(action)
 
-    env = AggregateObservation(Interrupted(), warmup_steps=50)
+    env = AggregateObservation(Interrupted(space), warmup_steps=50)
     with pytest.raises(KeyboardInterrupt):
         env.reset(seed=0)
+    if saved:
+        state, env = env.abstraction.state_dict(), AggregateObservation(env.env, warmup_steps=50)
+        env.abstraction.load_state_dict(state)
+    env.reset(seed=0)
     env.reset(seed=0)
 
-    assert env.abstraction.steps == len(env.unwrapped.log) == 70
+    encoder = env.abstraction.encoder
+    assert encoder.fixed and env.abstraction.steps == 50
+    assert counted(env.abstraction) == witnessed([env.unwrapped.log[-50:]], encoder.encode)
 
 
 def test_warm_up_uses_the_reset_options_and_draws_nothing():
@@ -107,9 +117,27 @@ def test_freezing_stops_counting_and_thawing_resumes(how):
     assert moves(abstraction) == {(1, 2): 1}
 
 
-def test_freezing_a_wrapper_that_has_no_groups_is_reported():
-    with pytest.warns(UserWarning, match="no groups"):
-        AggregateObservation(Line(), frozen=True).reset()
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"frozen": True}, "frozen"), ({"warmup_steps": 0, "online": False}, "online"), ({}, "eval")],
+)
+def test_a_wrapper_that_can_never_get_groups_says_so(options, cause):
+    env = AggregateObservation(Line(), 2, **options)
+    env.abstraction.train(cause != "eval")
+    with pytest.warns(UserWarning, match=f"no groups.*{cause}"):
+        env.reset()
+
+
+@pytest.mark.parametrize("bad", [({"a": 0}, 1, 1), ({"a": 0, "b": 1}, 1)])
+def test_extra_parts_of_an_observation_are_refused(bad):
+    space = spaces.Tuple([spaces.Dict(a=spaces.Discrete(2)), spaces.Discrete(2)])
+    env = AggregateObservation(Sabotage(Witness(space)), warmup_steps=0)
+    env.reset(seed=0)
+    env.env.bad = {"observation": bad}
+
+    with pytest.raises(ValueError, match="parts, but its space has"):
+        env.step(0)
+    assert env.abstraction.steps == 0
 
 
 def test_a_frozen_wrapper_follows_a_shared_abstraction_without_touching_it():
@@ -292,18 +320,21 @@ def ids_change(agent, **options):
 
 @pytest.mark.parametrize("memory", [ReplayMemory, lambda: deque([(0, 1, 0.0, 2)], maxlen=10_000)])
 def test_ids_are_held_while_the_caller_has_a_replay_buffer(memory):
-    assert not ids_change(memory())
-    assert not ids_change(Agent(memory()))
+    with pytest.warns(UserWarning, match="'agent' may store.*online=") as caught:
+        assert not ids_change(memory())
+    assert len(caught) == 1
+    with pytest.warns(UserWarning, match=r"'agent\.memory'"):
+        assert not ids_change(Agent(memory()))
     assert ids_change(Agent(memory()), online=True)
 
 
 def test_ids_follow_the_data_unless_held():
-    assert ids_change(Agent(deque([1.0], maxlen=10_000)))
+    assert ids_change(Agent(deque([(1.0, 50)], maxlen=10_000)))
     assert not ids_change(None, online=False)
 
 
 def test_holding_ids_that_were_never_fitted_is_reported():
     agent = Agent(ReplayMemory())
-    with pytest.warns(UserWarning, match="replay buffer"):
+    with pytest.warns(UserWarning, match="no warm-up has fitted"):
         play(AggregateObservation(small_block_mdp(), warmup_steps=0), 300)
     del agent

@@ -64,6 +64,27 @@ class Encoder(nn.Module):
         return f"n_states={self.n_states}"
 
 
+class NumberingEncoder(Encoder):
+    """An encoder that learns nothing, but saves its layout so that no other loads in its place."""
+
+    def _layout(self) -> str | None:
+        """Describe how states are numbered, or return ``None`` if observations are states."""
+        raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if (layout := self._layout()) is not None:
+            destination[prefix + "layout"] = layout
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        saved, mine = state_dict.pop(prefix + "layout", None), self._layout()
+        if saved != mine:
+            raise ValueError(
+                f"The saved states stand for {saved or 'observations of another kind'}, but these "
+                f"stand for {mine or 'plain integers'}. Use the saved run's observation space."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
 def describe(value: Any) -> str:
     """Return a short, one-line form of an observation for an error message."""
     with np.printoptions(threshold=12, edgeitems=2):

@@ -1,13 +1,13 @@
 """An encoder for tuples and dicts, made of one encoder for each part."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from torch import nn
 
-from voi_torch.encoders.base import MAX_STATES, Encoder, describe
+from voi_torch.encoders.base import MAX_STATES, Encoder, NumberingEncoder, describe
 from voi_torch.encoders.batches import stack
 from voi_torch.encoders.discrete import row_major_strides
 from voi_torch.encoders.lookup import ArrayLookupEncoder
@@ -15,7 +15,7 @@ from voi_torch.encoders.lookup import ArrayLookupEncoder
 Path = tuple[str | int, ...]
 
 
-class CompositeEncoder(Encoder):
+class CompositeEncoder(NumberingEncoder):
     """Combine the states of an observation's parts.
 
     Combinations are numbered in row-major order if there are at most ``max_states``, and as
@@ -25,13 +25,19 @@ class CompositeEncoder(Encoder):
         parts: Pairs of paths and an encoder. A path is the keys that lead to a part, such as
             ``("goal", 0)``. An encoder with several paths gets those parts joined in one vector.
         max_states: The limit on distinct combinations.
+        lengths: How many parts the tuple or dict at each path must have. By default, parts that
+            no encoder reads are ignored.
     """
 
     def __init__(
-        self, parts: Sequence[tuple[Sequence[Path], Encoder]], max_states: int = MAX_STATES
+        self,
+        parts: Sequence[tuple[Sequence[Path], Encoder]],
+        max_states: int = MAX_STATES,
+        lengths: Mapping[Path, int] | None = None,
     ) -> None:
         super().__init__()
         self._parts = [(list(paths), encoder) for paths, encoder in parts]
+        self._lengths = list((lengths or {}).items())
         self.encoders = nn.ModuleList(encoder for _, encoder in parts)
         self.continuous = any(encoder.continuous for _, encoder in parts)
         sizes = [encoder.n_states for _, encoder in parts]
@@ -64,6 +70,7 @@ class CompositeEncoder(Encoder):
             except ValueError as error:
                 raise _located(error, paths) from None
             state = state * encoder.n_states + states[-1]
+        self._refuse_extra_parts(observation)
         return state if self.lookup is None else self.lookup.encode(states)
 
     def encode_batch(self, observations: Any) -> np.ndarray:
@@ -75,6 +82,7 @@ class CompositeEncoder(Encoder):
                 columns.append(encoder.encode_batch(_select(observations, paths, batched=True)))
             except ValueError as error:
                 raise _located(error, paths) from None
+        self._refuse_extra_parts(observations)
         states = np.stack(columns, axis=1)
         return states @ self._strides if self.lookup is None else self.lookup.encode_batch(states)
 
@@ -87,6 +95,18 @@ class CompositeEncoder(Encoder):
             encoder.place_cells(_select(observations, paths, batched=True))
         if moving and self.lookup is not None:
             self.lookup.clear()
+
+    def _layout(self) -> str:
+        return f"parts {[(paths, encoder.n_states) for paths, encoder in self._parts]}"
+
+    def _refuse_extra_parts(self, observation: Any) -> None:
+        for path, length in self._lengths:
+            whole = _select(observation, [path], batched=False) if path else observation
+            if len(whole) != length:
+                raise ValueError(
+                    f"Observation {describe(whole)} has {len(whole)} parts, but its space has "
+                    f"{length}. Correct the value, or declare a space that holds it."
+                )
 
 
 def _select(observation: Any, paths: list[Path], *, batched: bool) -> Any:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voi_torch.encoders.base import Encoder, positive_int
+from voi_torch.encoders.base import NumberingEncoder, positive_int
 from voi_torch.encoders.bounds import Bounds
 
 
-class MultiDiscreteEncoder(Encoder):
+class MultiDiscreteEncoder(NumberingEncoder):
     """Number arrays of integers in row-major order.
 
     Args:
@@ -57,6 +57,11 @@ class MultiDiscreteEncoder(Encoder):
         """Return the observations that have these states."""
         digits = np.stack(np.unravel_index(np.asarray(states), self._sizes), axis=-1)
         return digits.reshape((*np.shape(states), *self._bounds.shape)) + self._bounds.low
+
+    def _layout(self) -> str | None:
+        if len(self._sizes) == 1 and self._starts == [0]:
+            return None
+        return f"integers of shape {self._bounds.shape}, sizes {self._sizes} from {self._starts}"
 
 
 class DiscreteEncoder(MultiDiscreteEncoder):

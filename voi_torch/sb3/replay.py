@@ -27,13 +27,13 @@ class ReplayRelabeller:
     @classmethod
     def of_caller(cls, env: VecEnv) -> "ReplayRelabeller | None":
         """Return one for the agent that is calling ``env``, if it stores what ``env`` emits."""
-        for model in callers.calling_objects():
-            if isinstance(model, OffPolicyAlgorithm):
-                outer = model.env
-                while isinstance(outer, VecMonitor | VecCheckNan):
-                    outer = outer.venv
-                return cls(model) if outer is env else None
-        return None
+        model = callers.calling_agent()
+        if not isinstance(model, OffPolicyAlgorithm):
+            return None
+        outer = model.env
+        while isinstance(outer, VecMonitor | VecCheckNan):
+            outer = outer.venv
+        return cls(model) if outer is env else None
 
     def covers(self, buffer: Any) -> bool:
         """Return whether the ground states of all entries in ``buffer`` are known."""

@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
-import numpy as np
-
 _WORKER_LOOPS = {
     ("gymnasium.vector.async_vector_env", "_async_worker"),
     ("stable_baselines3.common.vec_env.subproc_vec_env", "_worker"),
@@ -23,7 +21,6 @@ _SERIAL_MODULES = {
     "stable_baselines3.common.vec_env.dummy_vec_env",
 }
 _REPLAY_CLASS = re.compile(r"(Replay(Buffer|Memory)|ExperienceReplay)$")
-_LONG_DEQUE = 1000
 
 
 def _frames() -> Iterator[FrameType]:
@@ -50,42 +47,46 @@ def sibling_environments() -> list[Any]:
     return []
 
 
-def calling_objects() -> Iterator[Any]:
-    """Yield the objects whose methods are running, innermost first."""
+def calling_agent() -> Any:
+    """Return the Stable-Baselines3 model that is learning or being evaluated, if there is one."""
     for frame in _frames():
-        if frame.f_code.co_varnames[:1] == ("self",):
-            yield frame.f_locals.get("self")
+        evaluating = frame.f_globals.get("__name__") == "stable_baselines3.common.evaluation"
+        if evaluating or frame.f_code.co_varnames[:1] == ("self",):
+            agent = frame.f_locals.get("model" if evaluating else "self")
+            if _is_agent(agent):
+                return agent
+    return None
 
 
-def evaluating_trained_agent() -> bool:
-    """Return whether Stable-Baselines3's ``evaluate_policy`` is calling with a trained model."""
-    return any(
-        frame.f_globals.get("__name__") == "stable_baselines3.common.evaluation"
-        and getattr(frame.f_locals.get("model"), "num_timesteps", 0) > 0
-        for frame in _frames()
-    )
+def replay_buffers() -> Iterator[tuple[str, Any]]:
+    """Yield the names and values of the replay buffers that may store what a wrapper emits.
 
-
-def replay_buffers() -> Iterator[Any]:
-    """Yield the replay buffers that callers hold in a variable or in a variable's attribute.
-
-    A buffer is an object of a class named like ``ReplayBuffer`` or ``ReplayMemory``, a long
-    bounded ``deque`` of records, or a container with "replay" in its variable's name.
+    For a calling Stable-Baselines3 model, that is its own buffer only. Otherwise it is any that a
+    caller holds in a variable or in a variable's attribute.
     """
+    if (agent := calling_agent()) is not None:
+        if (buffer := getattr(agent, "replay_buffer", None)) is not None:
+            yield f"{type(agent).__name__}.replay_buffer", buffer
+        return
     for frame in _frames():
-        for variable in list(frame.f_locals.items()):
-            for name, value in (variable, *_attributes(variable[1])):
-                if _is_replay_buffer(str(name), value):
-                    yield value
+        for name, value in list(frame.f_locals.items()):
+            if _is_replay_buffer(value):
+                yield name, value
+            elif not _is_agent(value):  # A model that is not calling stores nothing.
+                for attribute, held in _attributes(value):
+                    if _is_replay_buffer(held):
+                        yield f"{name}.{attribute}", held
 
 
-def _is_replay_buffer(name: str, value: Any) -> bool:
-    kind = type(value)
-    if issubclass(kind, deque) and value and (value.maxlen or 0) >= _LONG_DEQUE:
-        return not np.isscalar(value[-1])  # Single numbers are statistics, not transitions.
-    if issubclass(kind, (deque, list, np.ndarray)):
-        return "replay" in name.lower()
-    return any(_REPLAY_CLASS.search(base.__name__) for base in kind.__mro__)
+def _is_agent(value: Any) -> bool:
+    modules = (getattr(base, "__module__", None) for base in type(value).__mro__)
+    return "stable_baselines3.common.base_class" in modules
+
+
+def _is_replay_buffer(value: Any) -> bool:
+    if issubclass(type(value), deque):  # A transition has a state, action, reward and successor.
+        return bool(value) and isinstance(value[-1], tuple | list) and len(value[-1]) >= 4
+    return any(_REPLAY_CLASS.search(base.__name__) for base in type(value).__mro__)
 
 
 def _attributes(value: Any) -> list[tuple[Any, Any]]:

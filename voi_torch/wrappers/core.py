@@ -91,7 +91,7 @@ class WrapperCore:
             _give_encoder(abstraction, observation_space, encoder, max_states, seed)
         self._warmup_steps, self._progress = warmup_steps, progress
         self._soft, self._online, self._frozen = soft, online, bool(frozen)
-        self._warmup_interrupted = self._warned_of_held_ids = False
+        self._warnings: set[str] = set()
         self._monitor = None
         if logdir is not None or writer is not None:
             self._monitor = TensorBoardMonitor(abstraction, logdir=logdir, writer=writer)
@@ -138,6 +138,8 @@ class WrapperCore:
         """
         if self._frozen:
             raise RuntimeError("A frozen wrapper cannot warm up. Set frozen = False first.")
+        if steps is None and self._abstraction.training:
+            return self._finish_warm_up(None, seed, None)
         return self._warm_up(steps, False, seed, None)
 
     def _source(self, options: Any) -> Any:
@@ -196,50 +198,72 @@ class WrapperCore:
 
     def _start(self, seed: Any, options: Any) -> None:
         """Before a reset, make sure that there are groups to emit."""
-        abstraction = self.abstraction
-        if abstraction.version and not self._warmup_interrupted:
+        abstraction = self._abstraction
+        if abstraction.version and not abstraction.warmup_unfinished:
             return
-        empty = not abstraction.steps
-        if empty and callers.evaluating_trained_agent():
+        if not abstraction.steps and getattr(callers.calling_agent(), "_n_updates", 0) > 0:
             raise RuntimeError(
-                "A trained agent is being evaluated on a wrapper that has no groups, so its ids "
-                "would mean something else than in training. Build the evaluation wrapper with "
-                "abstraction=train_env.abstraction, frozen=True, or load the saved groups with "
-                "voi_torch.checkpoint.load(env.abstraction, path)."
+                "A trained agent was given a wrapper that has no groups, so its ids would mean "
+                "something else than in training. Load the saved groups with "
+                "voi_torch.checkpoint.load(env.abstraction, path) or, to evaluate during training, "
+                "build the wrapper with abstraction=train_env.abstraction, frozen=True."
             )
-        if empty and self._frozen and not self._shares:
-            warnings.warn(
-                "This wrapper is frozen but has no groups, so its ids mean nothing. Pass "
-                "abstraction=, or call voi_torch.checkpoint.load(env.abstraction, path) first.",
-                stacklevel=3,
-            )
-        if self._warmup_steps == 0 or not self._learning:
-            return
-        if empty or self._warmup_interrupted:
-            self._warm_up(self._warmup_steps, True, _warmup_seed(seed), options)
-        else:
-            abstraction.refit()  # Logged data replace the warm-up.
+        if self._learning and self._warmup_steps != 0:
+            if abstraction.steps and not abstraction.warmup_unfinished:
+                abstraction.refit()  # Logged data replace the warm-up.
+            else:
+                self._finish_warm_up(self._warmup_steps, _warmup_seed(seed), options)
+        elif not abstraction.version and abstraction.n_ids < abstraction.n_states:
+            self._warn_if_groups_never_come()
+
+    def _finish_warm_up(self, limit: int | None, seed: int | None, options: Any) -> int:
+        """Warm up until ready, from wherever an interrupt or a checkpoint left off."""
+        abstraction = self._abstraction
+        encoder: Any = abstraction.encoder
+        steps, until_ready = limit or warmup.MAX_STEPS, True
+        if abstraction.warmup_unfinished:
+            if encoder.adaptive:  # The raw observations that would place the cells are gone.
+                abstraction.clear()
+            steps, until_ready = max(steps - abstraction.steps, 1), not encoder.continuous
+        abstraction.warmup_unfinished = True
+        return self._warm_up(steps, until_ready, seed, options)
 
     def _warm_up(self, steps: int | None, until_ready: bool, seed: int | None, options: Any) -> int:
-        _warming_up.add(self.abstraction)
+        abstraction = self._abstraction
+        # Ids that will be held get no second chance, so their warm-up looks longer.
+        held = self._buffer_at_risk() is not None if self._online is None else not self._online
+        abstraction.thorough = held
+        _warming_up.add(abstraction)
         try:
             with self._source(options) as source:
                 counted = warmup.warm_up(
                     source,
-                    self.abstraction,
+                    abstraction,
                     self._actions,
                     steps,
                     until_ready=until_ready,
                     seed=seed,
                     progress=self._progress,
                 )
-        except BaseException:
-            self._warmup_interrupted = self._warmup_interrupted or until_ready
-            raise
         finally:
-            _warming_up.discard(self.abstraction)
-        self._warmup_interrupted = False
+            _warming_up.discard(abstraction)
+        abstraction.warmup_unfinished = False
         return counted
+
+    def _warn_if_groups_never_come(self) -> None:
+        if not self._abstraction.training:
+            cause = "its abstraction is in eval() mode"
+        elif self._frozen and not self._shares:
+            cause = "it is frozen"
+        elif not self._frozen and self._online is False:
+            cause = "it has warmup_steps=0 and online=False"
+        else:
+            return
+        self._warn_once(
+            f"This wrapper has no groups and cannot learn any, because {cause}, so its ids mean "
+            "nothing. Let it warm up first, pass a fitted abstraction=, or call "
+            "voi_torch.checkpoint.load(env.abstraction, path)."
+        )
 
     def _may_change_ids(self) -> bool:
         """Answer the abstraction, which asks whenever a refit is due."""
@@ -247,22 +271,26 @@ class WrapperCore:
             return True
         if self._online is not None:
             return self._online
-        if all(map(self._follows_relabelling, callers.replay_buffers())):
+        if (name := self._buffer_at_risk()) is None:
             return True
-        if not self._abstraction.warmed_up and self._warmup_steps == 0:
-            self._warn_of_held_ids()
+        unfitted = self._warmup_steps == 0 and not self._abstraction.warmed_up
+        self._warn_once(
+            f"The ids are held fixed, because the replay buffer {name!r} may store them"
+            f"{', although no warm-up has fitted them' if unfitted else ''}. Pass online=False to "
+            "confirm that, or online=True if the buffer holds no ids. VecAggregateObservation "
+            "relabels Stable-Baselines3's standard buffer instead."
+        )
         return False
 
-    def _warn_of_held_ids(self) -> None:
-        if not self._warned_of_held_ids:
-            self._warned_of_held_ids = True
-            warnings.warn(
-                "The ids are held fixed because a replay buffer stores them, but with "
-                "warmup_steps=0 no good groups were learned first. Leave the warm-up on, use "
-                "voi_torch.sb3.VecAggregateObservation, which relabels the buffer, or store "
-                "info['ground_state'] and pass online=True.",
-                stacklevel=2,
-            )
+    def _buffer_at_risk(self) -> str | None:
+        """Return the name of a caller's replay buffer that new ids would leave out of date."""
+        buffers = callers.replay_buffers()
+        return next((name for name, one in buffers if not self._follows_relabelling(one)), None)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warnings.warn(message, stacklevel=2)
 
     def _emit(self, states: np.ndarray) -> np.ndarray:
         """Return what the agent sees of these ground states."""

@@ -30,11 +30,11 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
         env: The environment.
         max_groups: The most groups to use, 64 by default.
         abstraction: An existing ``StateAbstraction`` to share. Its data replace the warm-up.
-        encoder: Turns observations into ground states: an ``Encoder``, a function, ``"grid"`` or
-            ``"kmeans"``. By default it is chosen from the observation space.
+        encoder: Turns observations into ground states: an ``Encoder``, a function, ``"tree"``,
+            ``"grid"`` or ``"kmeans"``. By default it is chosen from the observation space.
         max_states: The limit on distinct ground states, 1,000,000 by default.
         action_bins: Levels on each axis of a continuous action. 1 ignores actions.
-        warmup_steps: The most steps that the first reset's warm-up may take. 0 turns it off.
+        warmup_steps: The most steps of the first reset's warm-up, 100,000 by default. 0 is off.
         progress: Whether the warm-up shows a progress bar. By default, only on a terminal.
         soft: Emit the state's row of ``psi``, a float32 ``Box``, in place of an id.
         online: Whether refits after the warm-up may change ids. By default they may, unless the

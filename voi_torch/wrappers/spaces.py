@@ -32,6 +32,7 @@ MAX_ACTIONS = 4096
 MAX_REALS = 512
 
 EncoderChoice = Encoder | Callable[[Any], Any] | str | None
+_Container = spaces.Dict | spaces.Tuple
 
 
 def make_encoder(
@@ -58,7 +59,9 @@ def make_encoder(
 
     boxes: dict[Path, spaces.Box] = {}
     parts: list[tuple[list[Path], Encoder]] = []
-    for path, leaf in _leaves(space):
+    for path, leaf in _nodes(space):
+        if isinstance(leaf, _Container):
+            continue
         if isinstance(leaf, spaces.Box) and (encoder or np.issubdtype(leaf.dtype, np.floating)):
             boxes[path] = leaf
         else:
@@ -69,7 +72,10 @@ def make_encoder(
         raise ValueError(f"encoder={encoder!r} needs Box observations, not {space}. Leave it out.")
     if not parts:
         raise TypeError(f"Cannot count transitions over {space}: it is empty.")
-    return parts[0][1] if parts[0][0] == [()] else CompositeEncoder(parts, max_states)
+    if parts[0][0] == [()]:
+        return parts[0][1]
+    lengths = {path: len(node) for path, node in _nodes(space) if isinstance(node, _Container)}
+    return CompositeEncoder(parts, max_states, lengths)
 
 
 def _restricted(encoder: Encoder, space: Space) -> Encoder:
@@ -83,12 +89,12 @@ def _restricted(encoder: Encoder, space: Space) -> Encoder:
     return encoder
 
 
-def _leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
+def _nodes(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+    """Yield a space and all the spaces nested in it."""
+    yield path, space
+    if isinstance(space, _Container):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _leaves(part, (*path, key))
-    else:
-        yield path, space
+            yield from _nodes(part, (*path, key))
 
 
 def _integer_limits(space: Space) -> tuple[np.ndarray, np.ndarray] | None:
