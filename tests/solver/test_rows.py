@@ -24,6 +24,7 @@ def test_every_operation_matches_numpy(device, sparse, dtype):
     same(rows.matmul(t(x)), a @ x)
     same(rows.rmatmul(t(x)), at @ x)
     same(rows.row_sums(), a.sum(2))
+    same(rows.diagonal(), a.diagonal(0, 1, 2))
     same(rows.scale_rows(t(w)).rmatmul(t(x)), at @ (x * w[..., None]))
     same(rows.column_maxima(t(w)), (a * w[..., None]).max(1))
     same(rows.group_sums(z, t(w), 4), at @ (np.eye(4)[labels] * w[..., None]))

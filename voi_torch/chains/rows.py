@@ -199,15 +199,8 @@ class SparseRows(Rows):
 
     def with_values(self, values: Tensor) -> Self:
         rows = type(self)(self.indptr, self.indices, values, self.shape[2], self.shape[0])
-        if "row_indices" in vars(self):
-            rows.row_indices = self.row_indices
-        return rows
-
-    def scale_rows(self, scale: Tensor) -> Self:
-        rows = super().scale_rows(scale)
-        if (flipped := self._flipped) is not None:
-            scales = scale.flatten().index_select(0, flipped.indices)
-            rows._flipped = flipped.with_values(flipped.values * scales)
+        # What was worked out from the pattern alone still holds.
+        vars(rows).update({k: v for k, v in vars(self).items() if k in ("row_indices", "_loops")})
         return rows
 
     def to_device(self, device: torch.device) -> Self:
@@ -254,6 +247,13 @@ class SparseRows(Rows):
     def sum_rows(self, entries: Tensor) -> Tensor:
         sums = torch.segment_reduce(entries, "sum", offsets=self.indptr, unsafe=True)
         return sums.view(self.shape[:2])
+
+    @cached_property
+    def _row_sums(self) -> Tensor:
+        return self.sum_rows(self.values)
+
+    def row_sums(self) -> Tensor:
+        return self._row_sums.clone()
 
     def column_maxima(self, weights: Tensor) -> Tensor:
         flipped = self.transpose()

@@ -15,8 +15,8 @@ def partition_blocks(
     counts: Rows, n_groups: int | None, max_groups: int, seed: int, start: Tensor | None
 ) -> tuple[Rows, Choice, Tensor]:
     """Return the counts that were fitted, the blocks, and whether those may miss something."""
+    caps, loners = _loop_caps(counts)
     whole = counts.to(torch.float32)
-    caps, loners = _loop_caps(whole)
     links = whole.cap_diagonal(caps)
     # One group has no features to grow from, so it is no start.
     first = start if start is not None and start.any(1).all() else None
@@ -44,7 +44,9 @@ def _loop_caps(counts: Rows) -> tuple[Tensor, Tensor]:
     chance = totals.square() / totals.sum(1, keepdim=True)
     caps = chance + 3 * chance.sqrt() + 1
     lazy = counts.diagonal() > caps + (0.25 * totals).clamp(min=3)
-    return caps, lazy & (lazy.sum(1) < ((totals > 0).sum(1) / 4).clamp(max=256)).unsqueeze(1)
+    return caps.float(), lazy & (lazy.sum(1) < ((totals > 0).sum(1) / 4).clamp(max=256)).unsqueeze(
+        1
+    )
 
 
 def _fit_loners(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import Rows, membership
-from voi_torch.solver.problem import Problem
+from voi_torch.solver.problem import Groups, Problem
 from voi_torch.solver.schedule import noise
 from voi_torch.solver.spectral import (
     Spectrum,
@@ -16,17 +16,40 @@ from voi_torch.solver.terms import KLTerm, floored
 from voi_torch.solver.updates import normalised_exp_
 
 
+class _Unscaled(Problem):
+    """The observed chain's linearised update, with no pass over the counts to normalise them.
+
+    Its eigenvectors are the chain's times each state's ``totals``.
+    """
+
+    def __init__(self, links: Rows, totals: Tensor, arrivals: Tensor) -> None:
+        super().__init__(totals.reciprocal(), [KLTerm(links)])
+        self._arrivals = arrivals
+
+    def select(self, members: Tensor) -> "_Unscaled":
+        links, totals = self.terms[0].rows.select(members), self.weights[members].reciprocal()
+        return _Unscaled(links, totals, self._arrivals[members])
+
+    def whole(self) -> Groups:
+        return Groups(torch.ones_like(self.weights[:, :1]), (self._arrivals,))
+
+
 def spectral_start(links: Rows, totals: Tensor, m: int, seed: int) -> tuple[Tensor, Tensor]:
     """Return a soft start, and the part of the spectrum that stands above the noise, ``[B]``."""
     # Pure noise reaches (√rows + √columns)² / counts.
     edge = 4 * (totals > 0).sum(1) / floored(totals.sum(1))
-    values, vectors = _count_spectrum(links, totals, edge, m, seed)
+    # Rarely seen states would give vectors of their own, so they count as seen half the usual.
+    totals = totals.maximum(floored(2 / edge.unsqueeze(1)))
+    arrivals = links.transpose().row_sums().unsqueeze(-1)
+    values, vectors = _count_spectrum(_Unscaled(links, totals, arrivals), edge, m, seed)
+    vectors *= (totals.sum(1, keepdim=True).sqrt() / totals).unsqueeze(-1)
+    right = links.rmatmul(vectors).div_(floored(arrivals))
     excess = (values[:, : m - 1] - 1.05 * edge.unsqueeze(1)).clamp_(min=0).sum(1)
     signal = floored(values - edge.unsqueeze(1))
     trust = (signal / signal[:, :1]).sqrt_()
     trust[:, : m - 1].clamp_(min=0.5)
     trust /= trust[:, :m].square().mean(1, keepdim=True).sqrt_()
-    return _cluster_both_sides(links, vectors, trust, m, seed), excess
+    return _cluster_both_sides(vectors, right, trust, m, seed), excess
 
 
 def degree_start(links: Rows, m: int) -> Tensor:
@@ -42,13 +65,9 @@ def set_apart(labels: Tensor, loners: Tensor, dtype: torch.dtype) -> Tensor:
     return membership(labels, torch.ones_like(labels, dtype=dtype), int(labels.max()) + 1)
 
 
-def _count_spectrum(links: Rows, totals: Tensor, edge: Tensor, m: int, seed: int) -> Spectrum:
+def _count_spectrum(problem: Problem, edge: Tensor, m: int, seed: int) -> Spectrum:
     """Iterate briefly where the structure stands far above the noise, and longer where not."""
-    n = links.shape[1]
-    links.transpose()  # Made once, here, so that the scaled rows inherit it.
-    # Rarely seen states would give vectors of their own, so they count as seen half the usual.
-    totals = totals.maximum(floored(2 / edge.unsqueeze(1)))
-    problem = Problem(totals / totals.sum(1, keepdim=True), [KLTerm(links.scale_rows(1 / totals))])
+    n = problem.n_states
     # A random start holds a share m / n of the structure, so large chains need a step more.
     spectrum = leading_spectrum(problem, min(-(-m // 8) * 8, n), seed, 4 + (n > 2000 * m), edge)
     weak = spectrum.values[:, m // 4] < 1.1 * edge
@@ -64,14 +83,12 @@ def _count_spectrum(links: Rows, totals: Tensor, edge: Tensor, m: int, seed: int
     return spectrum
 
 
-def _cluster_both_sides(counts: Rows, vectors: Tensor, trust: Tensor, m: int, seed: int) -> Tensor:
-    """Return a soft start from the left singular vectors and the right ones that they imply.
+def _cluster_both_sides(vectors: Tensor, right: Tensor, trust: Tensor, m: int, seed: int) -> Tensor:
+    """Return a soft start from the left singular ``vectors`` and the ``right`` ones.
 
     ``trust``, ``[B, k]``, weights each vector.
     """
     n = vectors.shape[1]
-    arrivals = counts.rmatmul(torch.ones_like(vectors[..., :1]))
-    right = counts.rmatmul(vectors).div_(floored(arrivals))
     chosen = torch.arange(n, device=vectors.device)
     if n > 2 * (size := max(1024, min(64 * m, 4096), 16 * m)):
         chosen = (noise(vectors, (size,), seed, stream=5) * n).long() % n
