@@ -8,6 +8,7 @@ from voi_torch.solver.blocks import (
     block_problem,
     counted_twice,
     dependence,
+    feature_splits,
     hidden_splits,
     posterior,
 )
@@ -19,7 +20,6 @@ from voi_torch.solver.regroup import (
     best_partners,
     choose_merges,
     close_gaps,
-    propose_splits,
 )
 from voi_torch.solver.terms import plogp
 
@@ -70,7 +70,7 @@ def paying_blocks(
         price = _split_price(alpha, alpha.gather(1, partner), n, used, n_samples)
         loss -= price
 
-        splits = propose_splits(features, labels, m, seed + round_, n_steps=4, n_updates=0)
+        splits = feature_splits(features, labels, m, seed + round_)
         profit = splits.gain - _price_of(splits, labels, alpha, n_samples)
         if (stuck := (profit <= 0).all(1) & (loss > 0).all(1)).any():
             hidden = hidden_splits(links, labels, m, seed + round_)[0]

@@ -15,8 +15,10 @@ from voi_torch.solver.regroup import (
     close_gaps,
     merge_bounds,
     merge_down,
+    nearer_half,
     possible_merges,
     propose_splits,
+    split_gains,
 )
 from voi_torch.solver.schedule import noise
 from voi_torch.solver.terms import KLTerm, own, plogp
@@ -33,9 +35,13 @@ def block_problem(counts: Rows, psi: Tensor) -> Problem:
 
 
 def posterior(features: Problem, groups: Groups) -> Tensor:
-    """Return each state's probability of each group. Half a count keeps every cell possible."""
-    smoothed = Groups(groups.alpha, tuple(x + 0.5 / features.n_states for x in groups.sums))
-    return assign_states(features.costs(smoothed), groups.alpha, 1.0)
+    """Return each state's probability of each group."""
+    return assign_states(features.costs(_smoothed(groups, features.n_states)), groups.alpha, 1.0)
+
+
+def _smoothed(groups: Groups, n_states: int) -> Groups:
+    """Add half a count, which keeps every cell possible."""
+    return Groups(groups.alpha, tuple(x + 0.5 / n_states for x in groups.sums))
 
 
 def fit_blocks(counts: Rows, psi: Tensor, seed: int, max_rounds: int = 24) -> Tensor:
@@ -91,6 +97,17 @@ def fill_slots(counts: Rows, totals: Tensor, psi: Tensor, seed: int) -> Tensor:
         going = ((slot < m) & (splits.gain > 1e-5)).gather(1, labels) & splits.side
         labels = torch.where(going, slot.gather(1, labels), labels)
     return labels
+
+
+def feature_splits(features: Problem, labels: Tensor, m: int, seed: int) -> Splits:
+    """Find each group's cut on a sample, and score it on all the states."""
+    sample, sample_labels = sample_groups(features, labels, m, seed)
+    splits = propose_splits(sample, sample_labels, m, seed, n_steps=4, n_updates=0)
+    if sample is features:
+        return splits
+    halves = sample.gather(sample_labels + m * splits.side, 2 * m)
+    side = nearer_half(features.costs(_smoothed(halves, sample.n_states)), labels)
+    return Splits(side, split_gains(features, labels, side, m), splits.strength)
 
 
 def hidden_splits(counts: Rows, labels: Tensor, m: int, seed: int) -> tuple[Splits, Problem]:

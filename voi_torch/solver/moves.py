@@ -12,7 +12,8 @@ from voi_torch.solver.schedule import is_check, noise
 from voi_torch.solver.terms import floored, own
 
 # Annealing temperatures, as shares of the mean gap between a state's two best groups.
-_HOT, _COLD = 0.3, 0.06
+# Much hotter would melt the groups of a lattice, which only a search with several runs can risk.
+_HOT, _COLD = 0.22, 0.05
 
 
 class Mover:
@@ -73,7 +74,9 @@ class Mover:
         margin = (weights * (lowest[..., 1] - lowest[..., 0])).sum(1, keepdim=True)
         # Light states take more noise: their moves cost less.
         typical = weights.square().sum(1, keepdim=True)
-        scale = margin * (typical / weights.maximum(1e-3 * typical)).sqrt()
+        scale = (
+            (1.4 if n_runs > 1 else 1) * margin * (typical / weights.maximum(1e-3 * typical)).sqrt()
+        )
         scale = scale.view(-1, n_runs * n, 1)
         for sweep in range(n_sweeps):
             temperature = _HOT * (_COLD / _HOT) ** (sweep / (n_sweeps - 1))

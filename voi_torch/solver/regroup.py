@@ -38,10 +38,23 @@ def propose_splits(
 
     side = direction > 0
     for _ in range(n_updates):
-        costs = problem.costs(problem.gather(labels + m * side, 2 * m))
-        side = own(costs, labels + m) < own(costs, labels)
-    halves = problem.kept(problem.gather(labels + m * side, 2 * m))
-    return Splits(side, halves[:, :m] + halves[:, m:] - problem.kept(groups), strength)
+        side = nearer_half(problem.costs(problem.gather(labels + m * side, 2 * m)), labels)
+    return Splits(side, split_gains(problem, labels, side, m), strength)
+
+
+def nearer_half(costs: Tensor, labels: Tensor) -> Tensor:
+    """Say whether each state of group ``j`` prefers slot ``m + j`` to slot ``j``."""
+    return own(costs, labels + costs.shape[-1] // 2) < own(costs, labels)
+
+
+def split_gains(problem: Problem, labels: Tensor, side: Tensor, m: int) -> Tensor:
+    """Return the fall in distortion if the states in ``side`` leave their groups, ``[B, m]``."""
+    halves = problem.gather(labels + m * side, 2 * m)
+    apart, together = (
+        problem.kept(halves),
+        problem.kept(halves.map(lambda x: x[..., :m] + x[..., m:])),
+    )
+    return apart[:, :m] + apart[:, m:] - together
 
 
 def merge_bounds(problem: Problem, groups: Groups) -> Tensor:

@@ -120,8 +120,8 @@ def refine(problem: Problem, labels: Tensor, m: int, seed: int, effort: float) -
     # The work of one sweep, in entries touched.
     work = problem.n_entries + problem.n_states * m
     # With few groups, runs end further apart and cost less, so there are more of them.
-    n_runs = max(1, min(8, int(effort * max(8000 / work, min(16 / m - 2, 2e5 / work)))))
-    n_sweeps = int(effort * min(40, 1e8 / work, problem.n_states))
+    n_runs = max(1, min(16, int(effort * max(12_000 / work, min(16 / m - 2, 2e5 / work)))))
+    n_sweeps = int(effort * min(40, 1e8 / work, 1.5 * problem.n_states))
 
     def anneal(members: Tensor) -> Tensor:
         part, found = problem.select(members), labels[members]
