@@ -146,3 +146,9 @@ def test_two_absorbing_states_do_not_hide_weak_blocks(m):
     result = aggregate(counts, m, counts=True)
     assert oracle.ari(case.truth, result.labels) > 0.98
     assert (result.labels == result.labels[0]).sum() == 1
+
+
+@pytest.mark.parametrize("seed", [27, 53])
+def test_a_small_block_is_not_lost_to_the_noise_of_large_ones(seed):
+    case = cases.blocks(10_000, 16, seed, unequal=True)
+    assert oracle.ari(case.truth, aggregate(case.joint, 16, counts=True).labels) > 0.99

@@ -62,12 +62,11 @@ def fit_blocks(counts: Rows, psi: Tensor, seed: int, max_rounds: int = 24) -> Te
         alike = ranked[:, 0] <= 0.4 * ranked[:, m // 2]
         due = active & torch.where(resting, alike | (round_ > 1), bool(round_ % 2))
         if due.any():
-            update, changed = _regroup(features, update, m, seed + round_, due)
+            update, changed = _regroup(features, update, seed + round_, due, resting | (round_ > 6))
             resting &= ~changed
-            # A group is spare if merging it costs no more than noise gains: 2 nats a state or so.
-            spare = (nearest <= 3 * groups.alpha).any(1)
+            spare = (nearest <= 2 * _noise_gain(groups.alpha, n)).any(1)
             if (digging := due & resting & spare & may_dig).any():
-                update, changed = _dig(counts, update, ranked[:, :1], seed + round_, digging)
+                update, changed = _dig(counts, features, update, seed + round_, digging)
                 resting, may_dig = resting & ~changed, may_dig & (changed | ~digging)
         psi = _either(active, update, psi)
         active &= ~resting
@@ -144,16 +143,32 @@ def dependence(table: Tensor) -> Tensor:
 
 
 def _dig(
-    counts: Rows, psi: Tensor, cheapest: Tensor, seed: int, due: Tensor
+    counts: Rows, features: Problem, psi: Tensor, seed: int, due: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Like ``_regroup``, with hidden splits."""
+    """Like ``_regroup``, but on all the states and with hidden splits too.
+
+    In a sample, the noise of a large group can outweigh a true split of a small one.
+    """
     labels, m = psi.max(-1).indices, psi.shape[-1]
-    splits, features = hidden_splits(counts, labels, m, seed)
-    going = splits.gain > 2 * cheapest + group_totals(features.weights, labels, m)
+    groups = features.gather(labels, m)
+    cheapest = merge_bounds(features, groups).amin((1, 2)).where(groups.alpha.all(1), 0)
+    splits = propose_splits(features, labels, m, seed, n_steps=6, n_updates=0)
+    # Most groups hold only noise, and show how far below the bound it stays.
+    bound = _noise_gain(groups.alpha, features.n_states)
+    usual = (splits.gain / bound).sort().values[:, m // 2, None]
+    least = cheapest.unsqueeze(1).maximum(bound * (1.3 * usual).clamp(0.6, 1))
+    if not (due & (splits.gain > least).any(1)).any():
+        splits, features = hidden_splits(counts, labels, m, seed)
+    going = splits.gain > least
     if not (changed := due & going.any(1)).any():
         return psi, changed
     labels = merge_down(features, labels + m * (splits.side & going.gather(1, labels)), 2 * m, m)
     return _either(changed, membership(labels, torch.ones_like(psi[..., 0]), m), psi), changed
+
+
+def _noise_gain(alpha: Tensor, n_states: int) -> Tensor:
+    """Bound what splitting each group on the noise of its ``2m`` features gains, per state."""
+    return 0.55 * (alpha.sqrt() + (2 * alpha.shape[1] / n_states) ** 0.5).square()
 
 
 def _either(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
@@ -162,17 +177,21 @@ def _either(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
 
 
 def _regroup(
-    features: Problem, psi: Tensor, m: int, seed: int, due: Tensor
+    features: Problem, psi: Tensor, seed: int, due: Tensor, strict: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Trade merges for splits where that raises the likelihood. Says for which members it did."""
+    """Trade merges for splits where that raises the likelihood. Says for which members it did.
+
+    Early on, any split may help the groups to form. A ``strict`` one must beat the noise.
+    """
+    m = psi.shape[-1]
     sample, labels = sample_groups(features, psi.max(-1).indices, m, seed)
     groups = sample.gather(labels, m)
     splits = propose_splits(sample, labels, m, seed, n_steps=3, n_updates=0)
     cheapest = merge_bounds(sample, groups).amin((1, 2)).where(groups.alpha.all(1), 0)
-    changed = due & (splits.gain.amax(1) > 1.2 * cheapest)
-    if not changed.any():
+    going = splits.gain > 1.2 * cheapest.unsqueeze(1) + 2 * groups.alpha * strict.unsqueeze(1)
+    if not (changed := due & going.any(1)).any():
         return psi, changed
-    going = (splits.gain > 1.2 * cheapest.unsqueeze(1)).gather(1, labels)
+    going = going.gather(1, labels)
     labels = merge_down(sample, labels + m * (splits.side & going), 2 * m, m)
     return _either(changed, posterior(features, sample.gather(labels, m)), psi), changed
 
