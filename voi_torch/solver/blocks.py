@@ -44,7 +44,7 @@ def _smoothed(groups: Groups, n_states: int) -> Groups:
     return Groups(groups.alpha, tuple(x + 0.5 / n_states for x in groups.sums))
 
 
-def fit_blocks(counts: Rows, psi: Tensor, seed: int, max_rounds: int = 24) -> Tensor:
+def fit_blocks(counts: Rows, psi: Tensor, seed: int, max_rounds: int = 64) -> Tensor:
     """Alternate posterior updates with splitting and merging, from ``psi``, until both rest."""
     _, n, m = psi.shape
     active = torch.ones_like(psi[:, 0, 0], dtype=torch.bool)
