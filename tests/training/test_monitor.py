@@ -20,7 +20,9 @@ def read(folder):
 
 
 def steps_logged(folder):
-    return [event.step for event in read(folder).Scalars("aggregation/n_groups")]
+    # Files opened in one second are read in the order of their names, where ".10" precedes ".9".
+    events = read(folder).Scalars("aggregation/n_groups")
+    return [event.step for event in sorted(events, key=lambda event: event.wall_time)]
 
 
 def test_logdir_alone_logs_every_refit_against_environment_steps(tmp_path):
