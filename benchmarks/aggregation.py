@@ -50,7 +50,9 @@ def unplanted(seed: int, data: Path | None) -> Iterator[tuple[str, Case, tuple[s
     yield "random 500/8", cases.random_chain(500, 8, seed), ALL
     for path in sorted(data.glob("*.npz")) if data else ():
         case = cases.load(path)
-        yield f"{path.stem} {len(case.weights):,}/{case.n_groups}", case, ALL
+        reversible = abs(case.joint - case.joint.T).max() < 1e-12 * case.joint.max()
+        peers = (*ALL, "PCCA+") if reversible else ALL
+        yield f"{path.stem} {len(case.weights):,}/{case.n_groups}", case, peers
 
 
 def compare(name: str, case: Case, peers: tuple[str, ...]) -> None:

@@ -51,7 +51,8 @@ def pcca(case: Case) -> np.ndarray:
     """Reversible chains only."""
     from deeptime.markov import pcca
 
-    return pcca(case.matrix, case.n_groups).assignments
+    matrix = case.matrix.toarray() if scipy.sparse.issparse(case.matrix) else case.matrix
+    return pcca(matrix, case.n_groups).assignments
 
 
 PEERS: dict[str, Callable[[Case], np.ndarray]] = {
