@@ -12,10 +12,11 @@ from torch import Tensor
 
 from voi_torch._runtime import full_precision, plain_tensors
 from voi_torch.chains.dynamics import broadcast_batches
-from voi_torch.chains.rows import DenseRows, Rows, SparseRows
+from voi_torch.chains.rows import DenseRows, Rows
 from voi_torch.chains.states import read_states
 from voi_torch.chains.validation import read_counts, read_transitions, read_weights
 from voi_torch.chains.weights import default_weights
+from voi_torch.solver.counts import count_problem
 from voi_torch.solver.terms import KLTerm, floored
 
 __all__ = [
@@ -42,9 +43,9 @@ class ChainLoss:
     def __init__(self, transitions: Any, weights: Any = None, *, counts: bool = False) -> None:
         rows, self._batch_shape = (read_counts if counts else read_transitions)(transitions)
         if counts:
-            totals = rows.row_sums()
-            rows = rows.scale_rows(floored(totals).reciprocal())
-            weights = totals.reshape(*self._batch_shape, -1) if weights is None else weights
+            observed = count_problem(rows)
+            rows, shares = observed.terms[0].rows, observed.weights.reshape(*self._batch_shape, -1)
+            weights = shares if weights is None else weights
         gamma = (
             default_weights(rows)
             if weights is None
@@ -65,12 +66,7 @@ class ChainLoss:
         """Return ``(diag(γ) Π)ᵀ`` with the device and dtype of ``psi``."""
         if (key := (psi.device, psi.dtype)) not in self._copies:
             with plain_tensors():
-                rows, values = self._arrivals, self._arrivals.values.to(*key)
-                if isinstance(rows, SparseRows):
-                    pattern = rows.indptr.to(psi.device), rows.indices.to(psi.device)
-                    self._copies[key] = SparseRows(*pattern, values, rows.shape[2])
-                else:
-                    self._copies[key] = DenseRows(values)
+                self._copies[key] = self._arrivals.to_device(psi.device).to(psi.dtype)
         return self._copies[key]
 
     def _distortion(self, psi: Tensor) -> Tensor:

@@ -44,9 +44,8 @@ def _loop_caps(counts: Rows) -> tuple[Tensor, Tensor]:
     chance = totals.square() / totals.sum(1, keepdim=True)
     caps = chance + 3 * chance.sqrt() + 1
     lazy = counts.diagonal() > caps + (0.25 * totals).clamp(min=3)
-    return caps.float(), lazy & (lazy.sum(1) < ((totals > 0).sum(1) / 4).clamp(max=256)).unsqueeze(
-        1
-    )
+    few = lazy.sum(1) < ((totals > 0).sum(1) / 4).clamp(max=256)
+    return caps.float(), lazy & few.unsqueeze(1)
 
 
 def _fit_loners(

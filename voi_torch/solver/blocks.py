@@ -8,7 +8,7 @@ are two KL terms, and the paper's update, at β = 1 per count, is their posterio
 import torch
 from torch import Tensor
 
-from voi_torch.chains.rows import Rows, membership
+from voi_torch.chains.rows import DenseRows, Rows, membership
 from voi_torch.solver.problem import Groups, Problem, group_totals
 from voi_torch.solver.regroup import (
     Splits,
@@ -30,8 +30,13 @@ _SAMPLE = 64
 
 def block_problem(counts: Rows, psi: Tensor) -> Problem:
     """Describe each state by its counts to and from the groups of ``psi``, ``[B, n, m]``."""
-    weights = psi.new_full(psi.shape[:2], 1 / psi.shape[1])
-    return Problem(weights, [KLTerm(counts.matmul(psi)), KLTerm(counts.rmatmul(psi))])
+    return _equally_weighted(DenseRows(counts.matmul(psi)), DenseRows(counts.rmatmul(psi)))
+
+
+def _equally_weighted(*tables: Rows) -> Problem:
+    """Return one KL term for each table. A state then counts by its row's total alone."""
+    batch, n, _ = tables[0].shape
+    return Problem(tables[0].values.new_full((batch, n), 1 / n), [KLTerm(x) for x in tables])
 
 
 def posterior(features: Problem, groups: Groups) -> Tensor:
@@ -84,8 +89,7 @@ def merge_blocks(counts: Rows, psi: Tensor, n_groups: int) -> Tensor:
 def fill_slots(counts: Rows, totals: Tensor, psi: Tensor, seed: int) -> Tensor:
     """Harden ``psi``. Where that leaves slots free, give them the best splits of the rows."""
     labels, m = psi.max(-1).indices, psi.shape[-1]
-    ones = torch.ones_like(psi[..., 0])
-    rows = Problem(ones / ones.shape[1], [KLTerm(counts)])
+    rows = _equally_weighted(counts)
     for round_ in range(m.bit_length() + 4):
         sizes = group_totals(totals, labels, m)
         if sizes.all():
@@ -115,7 +119,7 @@ def hidden_splits(counts: Rows, labels: Tensor, m: int, seed: int) -> tuple[Spli
     Two blocks that differ only in their counts to each other look the same from outside, so no
     cut of the features parts them. Also returns the features of the ``2m`` halves.
     """
-    rows = Problem(counts.values.new_full(labels.shape, 1 / labels.shape[1]), [KLTerm(counts)])
+    rows = _equally_weighted(counts)
     splits = propose_splits(rows, labels, m, seed, n_steps=4, n_updates=0)
     halves = labels + m * splits.side
     features = block_problem(counts, membership(halves, torch.ones_like(rows.weights), 2 * m))
@@ -151,12 +155,12 @@ def _dig(
     """
     labels, m = psi.max(-1).indices, psi.shape[-1]
     groups = features.gather(labels, m)
-    cheapest = merge_bounds(features, groups).amin((1, 2)).where(groups.alpha.all(1), 0)
+    cheapest = _price_of_a_slot(features, groups)
     splits = propose_splits(features, labels, m, seed, n_steps=6, n_updates=0)
     # Most groups hold only noise, and show how far below the bound it stays.
     bound = _noise_gain(groups.alpha, features.n_states)
     usual = (splits.gain / bound).sort().values[:, m // 2, None]
-    least = cheapest.unsqueeze(1).maximum(bound * (1.3 * usual).clamp(0.6, 1))
+    least = cheapest.maximum(bound * (1.3 * usual).clamp(0.6, 1))
     if not (due & (splits.gain > least).any(1)).any():
         splits, features = hidden_splits(counts, labels, m, seed)
     going = splits.gain > least
@@ -164,6 +168,11 @@ def _dig(
         return psi, changed
     labels = merge_down(features, labels + m * (splits.side & going.gather(1, labels)), 2 * m, m)
     return _either(changed, membership(labels, torch.ones_like(psi[..., 0]), m), psi), changed
+
+
+def _price_of_a_slot(features: Problem, groups: Groups) -> Tensor:
+    """Bound the cheapest merge from below, ``[B, 1]``. It is 0 if a slot is free already."""
+    return merge_bounds(features, groups).amin((1, 2)).where(groups.alpha.all(1), 0).unsqueeze(1)
 
 
 def _noise_gain(alpha: Tensor, n_states: int) -> Tensor:
@@ -187,8 +196,8 @@ def _regroup(
     sample, labels = sample_groups(features, psi.max(-1).indices, m, seed)
     groups = sample.gather(labels, m)
     splits = propose_splits(sample, labels, m, seed, n_steps=3, n_updates=0)
-    cheapest = merge_bounds(sample, groups).amin((1, 2)).where(groups.alpha.all(1), 0)
-    going = splits.gain > 1.2 * cheapest.unsqueeze(1) + 2 * groups.alpha * strict.unsqueeze(1)
+    cheapest = _price_of_a_slot(sample, groups)
+    going = splits.gain > 1.2 * cheapest + 2 * groups.alpha * strict.unsqueeze(1)
     if not (changed := due & going.any(1)).any():
         return psi, changed
     going = going.gather(1, labels)

@@ -7,9 +7,7 @@ from voi_torch.chains.rows import Rows
 from voi_torch.solver.block_search import partition_blocks, place_unleft
 from voi_torch.solver.choice import Choice, Rule, choose_partition
 from voi_torch.solver.problem import Problem, group_totals
-from voi_torch.solver.regroup import (
-    pool,
-)
+from voi_torch.solver.regroup import pool
 from voi_torch.solver.search import ENUMERATE_UP_TO, partition
 from voi_torch.solver.terms import KLTerm, floored
 
