@@ -47,7 +47,7 @@ def test_free_energy_never_rises(n, seed, beta, zeros):
     matrix, weights = oracle.random_chain(n, seed, zeros=zeros)
     start = np.random.default_rng(seed).dirichlet(np.ones(3), size=n)
     trace = aggregate(matrix, 3, beta=beta, weights=weights, start=start, trace=True).trace
-    assert trace.free_energy.diff().max() < 1e-12 if len(trace.free_energy) > 1 else True
+    assert (trace.free_energy.diff() < 1e-12).all()
     assert trace.free_energy.isfinite().all()
 
 
