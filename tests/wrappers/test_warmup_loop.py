@@ -141,7 +141,7 @@ def test_it_stops_when_ready_and_a_seed_repeats_it():
 
 def test_a_frozen_abstraction_and_bad_step_counts_are_refused():
     abstraction, actions = build(Trap())
-    with pytest.raises(ValueError, match="not -1"):
+    with pytest.raises(ValueError, match="is -1"):
         warm_up(Trap(), abstraction, actions, -1)
     with pytest.raises(RuntimeError, match="frozen"):
         warm_up(Trap(), abstraction.eval(), actions, 10)

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from voi_torch.chains.states import to_numpy
-from voi_torch.mdp.steps import whole_number
+from voi_torch.chains.states import read_count, to_numpy
 
 OBJECTIVES = ("control", "decode", "compress", "dynamics")
 MAX_GROUPS = 4096
@@ -27,8 +26,8 @@ class Settings:
     """Whether the states are cells of a continuous space, as the encoder last said."""
 
     def __post_init__(self) -> None:
-        self.max_groups = whole_number("max_groups", self.max_groups)
-        self.lag, self.seed = whole_number("lag", self.lag), whole_number("seed", self.seed, 0)
+        self.max_groups = read_count(self.max_groups, "max_groups", least=1)
+        self.lag, self.seed = read_count(self.lag, "lag", least=1), read_count(self.seed, "seed")
         if self.n_ids > MAX_GROUPS:
             raise ValueError(f"max_groups is {self.max_groups}. The limit is {MAX_GROUPS}.")
         if self.objective not in OBJECTIVES:

@@ -25,23 +25,37 @@ def to_numpy(array: Any, name: str) -> np.ndarray:
 def read_states(states: Any, name: str, limit: int | None = None) -> np.ndarray:
     """Return whole numbers in ``0..limit - 1`` as int64. The result may share memory."""
     values = to_numpy(states, name)
-    bound = 2**62 if limit is None else limit
-    fractions = values != np.floor(values) if values.dtype.kind == "f" else np.False_
-    if values.size and (fractions.any() or values.min() < 0 or values.max().item() >= bound):
-        bad = fractions | (values < 0) | (values.astype(np.float64) >= bound)
-        at = np.unravel_index(bad.argmax(), values.shape)
-        where = [int(i) for i in at] if at else ""
+    if (bad := first_outside(values, 2**62 if limit is None else limit)) is not None:
+        where = [int(i) for i in np.unravel_index(bad, values.shape)] or ""
         allowed = "from 0 up" if limit is None else f"from 0 to {limit - 1}"
-        raise ValueError(f"{name}{where} is {values[at]}. Use whole numbers {allowed}.")
+        raise ValueError(f"{name}{where} is {values.flat[bad]}. Use whole numbers {allowed}.")
     return values.astype(np.int64, copy=False)
+
+
+def first_outside(values: np.ndarray, limit: int) -> int | None:
+    """Return the flat place of the first entry that is not a whole number below ``limit``."""
+    if not values.size:
+        return None
+    if values.dtype == np.int64:
+        wrapped = values.view(np.uint64)  # A negative number wraps round to a huge one.
+        if wrapped.item(wrapped.argmax()) < limit:
+            return None
+    elif values.dtype.kind != "f" and values.min() >= 0 and values.max().item() < limit:
+        return None
+    valid = (values >= 0) & (values < np.float64(limit)) & (values == np.floor(values))
+    return None if valid.all() else int(valid.argmin())
+
+
+class NotAnIntegerError(TypeError, ValueError):
+    """A setting such as 2.5 or ``True``, which callers catch as either kind of error."""
 
 
 def read_count(value: Any, name: str, least: int = 0, most: int | None = None) -> int:
     """Return a whole number in the given range."""
     try:
-        count = operator.index(value)
+        count = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
     except TypeError:
-        raise TypeError(f"{name} must be an integer, but is {value!r}.") from None
+        raise NotAnIntegerError(f"{name} must be an integer, but is {value!r}.") from None
     if count < least or (most is not None and count > most):
         allowed = f"at least {least}" if most is None else f"from {least} to {most:,}"
         raise ValueError(f"{name} must be {allowed}, but is {count:,}.")

@@ -90,10 +90,3 @@ def describe(value: Any) -> str:
     with np.printoptions(threshold=12, edgeitems=2):
         text = " ".join(repr(value).split())
     return text if len(text) <= 200 else f"{text[:200]}..."
-
-
-def positive_int(name: str, value: Any) -> int:
-    """Return ``value`` as an ``int``, or raise an error that names the argument."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}.")
-    return int(value)

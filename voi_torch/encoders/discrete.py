@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voi_torch.encoders.base import NumberingEncoder, positive_int
+from voi_torch.chains.states import read_count
+from voi_torch.encoders.base import NumberingEncoder
 from voi_torch.encoders.bounds import Bounds
 
 
@@ -24,7 +25,7 @@ class MultiDiscreteEncoder(NumberingEncoder):
         self, sizes: ArrayLike, start: ArrayLike = 0, *, noun: str = "Observation"
     ) -> None:
         super().__init__()
-        self._sizes = [positive_int("Each size", size) for size in np.ravel(sizes).tolist()]
+        self._sizes = [read_count(size, "Each size", least=1) for size in np.ravel(sizes).tolist()]
         self.n_states = math.prod(self._sizes)
         if self.n_states >= 2**63:
             raise ValueError(
@@ -68,7 +69,7 @@ class DiscreteEncoder(MultiDiscreteEncoder):
     """Number the integers ``start .. start + n - 1`` from 0."""
 
     def __init__(self, n: int, start: int = 0, *, noun: str = "Observation") -> None:
-        super().__init__(positive_int("n", n), start, noun=noun)
+        super().__init__(read_count(n, "n", least=1), start, noun=noun)
         self.start = int(start)
 
     def encode(self, observation: Any) -> int:

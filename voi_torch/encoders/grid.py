@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voi_torch.encoders.base import positive_int
+from voi_torch.chains.states import read_count
 from voi_torch.encoders.batches import Repeated
 from voi_torch.encoders.continuous import ContinuousEncoder
 from voi_torch.encoders.discrete import row_major_strides
@@ -42,7 +42,9 @@ class GridEncoder(ContinuousEncoder):
             bins = share_bins(max(_DEFAULT_CELLS, 2**axes), axes)
         if np.size(bins) not in (1, axes):
             raise ValueError(f"bins must be one number or {axes}, one for each axis, not {bins}.")
-        self.bins = [positive_int("bins", n) for n in np.resize(np.asarray(bins), axes).tolist()]
+        self.bins = [
+            read_count(n, "bins", least=1) for n in np.resize(np.asarray(bins), axes).tolist()
+        ]
         self.n_states = math.prod(self.bins)
         if self.n_states > 2**31:
             raise ValueError(

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from voi_torch._runtime import plain_tensors
-from voi_torch.encoders.base import positive_int
+from voi_torch.chains.states import read_count
 from voi_torch.encoders.continuous import ContinuousEncoder, affordable_cells
 from voi_torch.solver import Problem, SquaredTerm, harden
 
@@ -33,7 +33,7 @@ class KMeansEncoder(ContinuousEncoder):
         self, low: ArrayLike, high: ArrayLike, n_cells: int = 1024, *, seed: int = 0
     ) -> None:
         super().__init__(low, high)
-        self.n_states = positive_int("n_cells", n_cells)
+        self.n_states = read_count(n_cells, "n_cells", least=1)
         self.adaptive = True
         self._seed = seed
         self._mean = (self._low + self._high) / 2

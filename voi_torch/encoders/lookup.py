@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike
 
-from voi_torch.encoders.base import MAX_STATES, Encoder, StateLimitError, describe, positive_int
+from voi_torch.chains.states import read_count
+from voi_torch.encoders.base import MAX_STATES, Encoder, StateLimitError, describe
 from voi_torch.encoders.bounds import Bounds
 
 UNSEEN = 0
@@ -30,7 +31,7 @@ class LookupEncoder(Encoder):
         self, max_states: int = MAX_STATES, contains: Callable[[Any], bool] | None = None
     ) -> None:
         super().__init__()
-        self.n_states = positive_int("max_states", max_states) + 1
+        self.n_states = read_count(max_states, "max_states", least=1) + 1
         self._contains = contains
         self._states: dict[bytes, int] = {}
 

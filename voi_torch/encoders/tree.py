@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voi_torch.encoders.base import positive_int
+from voi_torch.chains.states import read_count
 from voi_torch.encoders.continuous import ContinuousEncoder, affordable_cells
 from voi_torch.encoders.grid import Lattice, share_bins
 
@@ -39,7 +39,7 @@ class TreeEncoder(ContinuousEncoder):
             raise ValueError(
                 f"TreeEncoder takes at most {MAX_AXES} numbers, not {axes}. Use KMeansEncoder."
             )
-        self.n_states = positive_int("n_cells", n_cells)
+        self.n_states = read_count(n_cells, "n_cells", least=1)
         self.adaptive = True
         self._resolution = min(_MAX_RESOLUTION, int(_TABLE_SIZE ** (1 / axes) + 1e-9))
         bins = np.minimum(share_bins(n_cells, axes), self._resolution)

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from gymnasium import spaces
 from scipy.sparse.csgraph import connected_components
 
-from voi_torch.encoders.base import positive_int
+from voi_torch.chains.states import read_count
 from voi_torch.envs.tabular import TabularEnv, thresholds
 from voi_torch.mdp.tabular import TabularMDP
 
@@ -44,7 +44,9 @@ class BlockMDP(TabularEnv):
         reward_noise: float = 0.0,
         layout_seed: int = 0,
     ) -> None:
-        n_pairs = positive_int("n_hidden", n_hidden) * positive_int("n_actions", n_actions)
+        n_pairs = read_count(n_hidden, "n_hidden", least=1) * read_count(
+            n_actions, "n_actions", least=1
+        )
         if n_hidden < len(_CHANCES) or not 0 <= n_rewards <= n_pairs or not reward_noise >= 0:
             raise ValueError(
                 "A block MDP needs n_hidden >= 3, 0 <= n_rewards <= n_hidden * n_actions and "
@@ -55,7 +57,7 @@ class BlockMDP(TabularEnv):
         rewards.flat[rng.choice(n_pairs, n_rewards, replace=False)] = 1
         super().__init__(TabularMDP(_draw_transitions(n_hidden, n_actions, rng), rewards))
 
-        n = n_hidden * positive_int("n_emissions", n_emissions)
+        n = n_hidden * read_count(n_emissions, "n_emissions", least=1)
         weights = 1 / (np.arange(n_emissions) + 10)
         order = rng.permutation(n)
         self.observation_space = spaces.Discrete(n)

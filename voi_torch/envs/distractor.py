@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from voi_torch.encoders.base import positive_int
+from voi_torch.chains.states import read_count
 from voi_torch.envs.maze import Maze
 
 
@@ -28,7 +28,7 @@ class AddDistractor(gym.Wrapper, gym.utils.RecordConstructorArgs):
             raise TypeError(f"AddDistractor needs Discrete observations, not {space}.")
         if drift is not None and not 0 <= drift <= 1:
             raise ValueError(f"drift is None or a probability, from 0 to 1, but is {drift}.")
-        self.n_symbols, self.drift = positive_int("n_symbols", n_symbols), drift
+        self.n_symbols, self.drift = read_count(n_symbols, "n_symbols", least=1), drift
         self.observation_space = spaces.Discrete(int(space.n) * n_symbols)
         self._start, self._symbol = int(space.start), 0
         self._rng = np.random.default_rng()

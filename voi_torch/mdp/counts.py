@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from voi_torch.chains.states import read_count
 from voi_torch.mdp import steps as step_format
 from voi_torch.mdp.experience import Experience, number_distinct
 from voi_torch.mdp.saved import pack, unpack
-from voi_torch.mdp.steps import MAX_REWARD, STEP_BYTES, pack_step, whole_number
+from voi_torch.mdp.steps import MAX_REWARD, STEP_BYTES, pack_step
 from voi_torch.mdp.tabular import TabularMDP
 
 MAX_PAIRS = 2**51
@@ -54,8 +55,8 @@ class TransitionCounts:
     _next_flush: int
 
     def __init__(self, n_states: int, n_actions: int = 1, forgetting: float | None = None) -> None:
-        self.n_states = whole_number("n_states", n_states)
-        self.n_actions = whole_number("n_actions", n_actions)
+        self.n_states = read_count(n_states, "n_states", least=1)
+        self.n_actions = read_count(n_actions, "n_actions", least=1)
         if self.n_states * self.n_actions > MAX_PAIRS:
             raise ValueError(
                 f"{n_states} states and {n_actions} actions make more than 2**51 pairs. "

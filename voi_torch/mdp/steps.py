@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from voi_torch.chains.states import to_numpy
+from voi_torch.chains.states import first_outside, to_numpy
 
 MAX_REWARD = 1e100  # Squares of rewards are summed, and must stay finite.
 STEP_BYTES = 40
@@ -19,39 +19,26 @@ STEP = np.dtype(
 pack_step = struct.Struct("=qqqd??6x").pack
 
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    """Return a setting as an ``int``, or raise an error that names it."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}.")
-    return int(value)
-
-
-def _refuse(name: str, values: np.ndarray, valid: np.ndarray, rule: str) -> ValueError:
-    at = int(valid.argmin())
+def _refuse(name: str, values: np.ndarray, at: int, rule: str) -> ValueError:
     where = f" (item {at} of the batch)" if values.size > 1 else ""
     return ValueError(f"The {name} {values.flat[at]}{where} is not {rule}.")
 
 
 def read_indices(values: Any, name: str, limit: int) -> np.ndarray:
-    """Return states or actions as int64, refusing any outside ``0 .. limit - 1``."""
+    """Return the states or actions of steps as int64, refusing any outside ``0 .. limit - 1``."""
     if type(values) is not np.ndarray or values.dtype != np.int64:
         values = to_numpy(values, f"The {name}")
-    elif not values.size or (wrapped := values.view(np.uint64)).item(wrapped.argmax()) < limit:
-        return values  # A negative number would have wrapped round to a huge one.
-    valid = (values >= 0) & (values < np.float64(limit))
-    if values.dtype.kind == "f":
-        valid &= values == np.floor(values)
-    if not valid.all():
-        raise _refuse(name, values, valid, f"a whole number from 0 to {limit - 1}")
-    return values.astype(np.int64)
+    if (bad := first_outside(values, limit)) is not None:
+        raise _refuse(name, values, bad, f"a whole number from 0 to {limit - 1}")
+    return values.astype(np.int64, copy=False)
 
 
 def _read_flags(values: Any, name: str) -> np.ndarray:
     if type(values) is np.ndarray and values.dtype == bool:
         return values
     values = to_numpy(values, name)
-    if not (valid := (values == 0) | (values == 1)).all():
-        raise _refuse(f"{name} flag", values, valid, "true or false")
+    if (bad := first_outside(values, 2)) is not None:
+        raise _refuse(f"{name} flag", values, bad, "true or false")
     return values
 
 
@@ -76,9 +63,8 @@ def read_steps(
     }
     sizes = np.abs(columns["reward"])
     if not sizes.max(initial=0) < MAX_REWARD:
-        raise _refuse(
-            "reward", columns["reward"], sizes < MAX_REWARD, "a finite number below 1e100"
-        )
+        bad = int((sizes < MAX_REWARD).argmin())
+        raise _refuse("reward", columns["reward"], bad, "a finite number below 1e100")
     shape = columns["state"].shape
     batch = np.empty(columns["state"].size, STEP)
     for name, column in columns.items():

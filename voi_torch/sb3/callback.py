@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from voi_torch import checkpoint
 from voi_torch.abstraction import StateAbstraction
-from voi_torch.mdp.steps import whole_number
+from voi_torch.chains.states import read_count
 from voi_torch.wrappers.core import WrapperCore
 from voi_torch.wrappers.single import find_wrapper
 
@@ -37,7 +37,7 @@ class AggregationCallback(BaseCallback):
             raise ValueError("save_freq needs save_path, the folder for the checkpoints.")
         self.eval_env = eval_env
         self.save_path = None if save_path is None else Path(save_path)
-        self.save_freq = None if save_freq is None else whole_number("save_freq", save_freq)
+        self.save_freq = None if save_freq is None else read_count(save_freq, "save_freq", least=1)
         self._hook: Any = None
 
     @property

@@ -12,9 +12,9 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from voi_torch.abstraction import StateAbstraction
+from voi_torch.chains.states import read_count
 from voi_torch.encoders import Encoder, MultiDiscreteEncoder
 from voi_torch.encoders.base import MAX_STATES
-from voi_torch.mdp.steps import whole_number
 from voi_torch.monitor import TensorBoardMonitor
 from voi_torch.wrappers import callers, warmup
 from voi_torch.wrappers.spaces import EncoderChoice, make_actions, make_encoder
@@ -75,7 +75,7 @@ class WrapperCore:
         """Read the options, and return the space that one environment will emit."""
         _refuse_unknown(settings)
         if warmup_steps is not None:
-            warmup_steps = whole_number("warmup_steps", warmup_steps, least=0)
+            warmup_steps = read_count(warmup_steps, "warmup_steps")
         seed = settings.get("seed", 0)
         self._actions = make_actions(action_space, action_bins, seed=seed)
         self._shares = abstraction is not None

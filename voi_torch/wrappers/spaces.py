@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from voi_torch.chains.states import read_count
 from voi_torch.encoders import (
     ArrayLookupEncoder,
     CompositeEncoder,
@@ -21,7 +22,7 @@ from voi_torch.encoders import (
     MultiDiscreteEncoder,
     TreeEncoder,
 )
-from voi_torch.encoders.base import MAX_STATES, describe, positive_int
+from voi_torch.encoders.base import MAX_STATES, describe
 from voi_torch.encoders.batches import unstack
 from voi_torch.encoders.bounds import Bounds
 from voi_torch.encoders.composite import Path
@@ -47,7 +48,7 @@ def make_encoder(
         max_states: Larger spaces are numbered as their observations appear, up to this many.
         seed: Seeds the placing of cells.
     """
-    max_states = positive_int("max_states", max_states)
+    max_states = read_count(max_states, "max_states", least=1)
     if isinstance(encoder, Encoder):
         return _restricted(encoder, space)
     if callable(encoder):
@@ -164,7 +165,7 @@ def make_actions(space: Space, action_bins: int | None = None, *, seed: int = 0)
             1 ignores actions, whatever the space.
         seed: Seeds the actions that the warm-up draws when actions are ignored.
     """
-    if action_bins is not None and positive_int("action_bins", action_bins) == 1:
+    if action_bins is not None and read_count(action_bins, "action_bins", least=1) == 1:
         return IgnoredActions(space, seed)
     way_out = "action_bins=1 to ignore actions (best with objective='dynamics')"
     if limits := _integer_limits(space):

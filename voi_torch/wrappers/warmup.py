@@ -10,6 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from voi_torch.abstraction import StateAbstraction
+from voi_torch.chains.states import read_count
 from voi_torch.encoders import Encoder
 from voi_torch.encoders.batches import detach, stack, unstack
 from voi_torch.wrappers.spaces import Actions
@@ -78,9 +79,7 @@ def warm_up(
     """
     if steps is None:
         steps, until_ready = MAX_STEPS, True
-    if isinstance(steps, bool) or not isinstance(steps, int | np.integer) or steps < 0:
-        raise ValueError(f"The warm-up's steps must be a whole number from 0, not {steps!r}.")
-    if not steps:
+    if not read_count(steps, "The warm-up's steps"):
         return 0
     if not abstraction.training:
         raise RuntimeError("A frozen abstraction cannot warm up. Call its train() first.")
