@@ -3,5 +3,14 @@
 from voi_torch.aggregator.fitting import aggregate, evaluate_partition
 from voi_torch.aggregator.module import VoIAggregator
 from voi_torch.aggregator.result import Aggregation, Level
+from voi_torch.solver.terms import KLTerm, SquaredTerm
 
-__all__ = ["Aggregation", "Level", "VoIAggregator", "aggregate", "evaluate_partition"]
+__all__ = [
+    "Aggregation",
+    "KLTerm",
+    "Level",
+    "SquaredTerm",
+    "VoIAggregator",
+    "aggregate",
+    "evaluate_partition",
+]

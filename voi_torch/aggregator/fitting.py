@@ -1,24 +1,17 @@
 """``aggregate``: read a chain, hand it to the right part of the solver, and wrap the result."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
+from voi_torch.aggregator.inputs import Input, read_input, read_partition
 from voi_torch.aggregator.options import Options
 from voi_torch.aggregator.result import Aggregation
-from voi_torch.chains.rows import DenseRows, Rows, membership
-from voi_torch.chains.states import read_states
-from voi_torch.chains.validation import (
-    as_float_tensor,
-    read_counts,
-    read_transitions,
-    read_weights,
-)
-from voi_torch.chains.weights import default_weights
+from voi_torch.chains.rows import membership
 from voi_torch.solver.choice import Rule, choose_partition
-from voi_torch.solver.counts import count_problem, partition_counts
+from voi_torch.solver.counts import partition_counts
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import merge_down
 from voi_torch.solver.search import exact_partition, partition, place_weightless
@@ -30,15 +23,6 @@ from voi_torch.solver.soft import (
     solve_soft,
     tolerance,
 )
-from voi_torch.solver.terms import KLTerm
-
-
-class Chain(NamedTuple):
-    """A checked input."""
-
-    problem: Problem
-    batch_shape: torch.Size
-    counts: Rows | None
 
 
 @plain_tensors()
@@ -65,14 +49,15 @@ def aggregate(
 
     Args:
         transitions: A row-stochastic ``[..., n, n]`` tensor, array or nested list, or one SciPy or
-            torch sparse matrix.
+            torch sparse matrix. Or a list of ``KLTerm`` and ``SquaredTerm``, whose divergences
+            are added up.
         n_groups: Find the best hard partition with this many groups, or with fewer if more would
             gain nothing. With ``beta``, start from it and use no more.
         beta: Find the soft solution at this β, which sets the group count.
         max_information: Find the soft solution of least distortion with I(state; group) at most
             this many nats.
         weights: One per state. The default is the stationary distribution for an irreducible chain
-            (see ``chains.weights``), and each row's share for counts.
+            (see ``chains.weights``), and each row's share for counts. With terms, all are equal.
         counts: The matrix holds observed counts. The fit then ignores their sampling noise.
         max_groups: The most groups that may be chosen; 256 by default.
         start: An earlier ``Aggregation``, or labels, to continue from.
@@ -86,8 +71,8 @@ def aggregate(
     options = Options(
         n_groups, beta, max_information, max_groups, penalty, rule, exact, trace, effort, seed
     )
-    chain = read_chain(transitions, weights, counts)
-    return solve(chain, options, None if start is None else read_partition(start, chain, "start"))
+    given = read_input(transitions, weights, counts)
+    return solve(given, options, None if start is None else read_partition(start, given, "start"))
 
 
 @plain_tensors()
@@ -101,80 +86,35 @@ def evaluate_partition(
         partition: Labels ``[..., n]``, which are renumbered in order without gaps, or soft
             assignments ``[..., n, m]``.
     """
-    chain = read_chain(transitions, weights, counts)
-    given = read_partition(partition, chain, "partition")
-    if given.ndim == 3:
-        beta = torch.full_like(given[:, 0, 0], torch.nan)
-        return _soft_result(chain, given, beta, converged=beta.isnan())
-    return _hard_result(chain, given)
+    given = read_input(transitions, weights, counts)
+    labels = read_partition(partition, given, "partition")
+    if labels.ndim == 3:
+        beta = torch.full_like(labels[:, 0, 0], torch.nan)
+        return _soft_result(given, labels, beta, converged=beta.isnan())
+    return _hard_result(given, labels)
 
 
-def read_chain(
-    transitions: Any, weights: Any, counts: bool, device: torch.device | None = None
-) -> Chain:
-    rows, batch_shape = (read_counts if counts else read_transitions)(transitions)
-    if device is not None:
-        rows = rows.to_device(device)
-    if isinstance(rows, DenseRows):
-        rows = rows.compact(most_filled=0.05)
-    given = None if weights is None else read_weights(weights, rows, batch_shape)
-    if counts:
-        problem = count_problem(rows)
-        given = problem.weights if given is None else given * (problem.weights > 0)
-        terms = problem.terms
-    else:
-        given, terms = default_weights(rows) if given is None else given, (KLTerm(rows),)
-    # A weight that would underflow in its products with the rows counts as none.
-    given = given.where(given > torch.finfo(given.dtype).tiny ** 0.6, 0)
-    if counts and not given.any(1).all():
-        raise ValueError("weights lie only on states with no counts. Weight one that was left.")
-    problem = Problem(given / given.sum(1, keepdim=True), terms)
-    return Chain(problem, batch_shape, rows if counts else None)
-
-
-def read_partition(partition: Any, chain: Chain, name: str) -> Tensor:
-    """Return labels without gaps, ``[B, n]``, or soft assignments, ``[B, n, m]``."""
-    weights, n = chain.problem.weights, chain.problem.n_states
-    if isinstance(partition, Aggregation):
-        partition = partition.labels if partition.beta.isinf().all() else partition.psi
-    values, shape = as_float_tensor(partition, name), (*chain.batch_shape, n)
-    if values.shape in (shape, (n,)):
-        labels = torch.tensor(read_states(partition, name), device=weights.device)
-        return labels.unique(return_inverse=True)[1].expand(shape).reshape(-1, n)
-    if values.shape[:-1] not in (shape, (n,)):
-        raise ValueError(
-            f"{name} has shape {tuple(values.shape)}. Pass one label for each state, {shape}, "
-            "or a row of group probabilities for each."
-        )
-    psi = values.to(weights).expand(*shape, -1).reshape(-1, n, values.shape[-1])
-    bad = ~((psi >= 0).all(-1) & ((psi.sum(-1) - 1).abs() < 1e-3))
-    if bad.any():
-        state = int(bad.nonzero()[0, 1])
-        raise ValueError(f"Row {state} of {name} must be non-negative and sum to 1. Normalise it.")
-    return psi / psi.sum(-1, keepdim=True)
-
-
-def solve(chain: Chain, options: Options, start: Tensor | None) -> Aggregation:
+def solve(given: Input, options: Options, start: Tensor | None) -> Aggregation:
     """Run the solver, from the labels or soft assignments in ``start`` if there are any."""
-    capacity = options.capacity(chain.problem.n_states)
+    capacity = options.capacity(given.problem.n_states)
     if start is not None:
         width = start.shape[-1] if start.ndim == 3 else int(start.max()) + 1
         if width > capacity:
-            start = _merge_start(chain.problem, start, width, capacity)
+            start = _merge_start(given.problem, start, width, capacity)
     if options.is_soft:
-        return _solve_soft(chain, options, capacity, start)
+        return _solve_soft(given, options, capacity, start)
     if start is not None and start.ndim == 3:
         start = start.argmax(-1)
-    labels, clear = _solve_hard(chain, options, capacity, start)
-    return _hard_result(chain, _numbered(chain.problem, labels, start), clear)
+    labels, clear = _solve_hard(given, options, capacity, start)
+    return _hard_result(given, _numbered(given.problem, labels, start), clear)
 
 
-def step_once(chain: Chain, psi: Tensor, beta: float) -> Aggregation:
+def step_once(given: Input, psi: Tensor, beta: float) -> Aggregation:
     """Make one plain update from ``psi``."""
-    objective = FreeEnergy(chain.problem, torch.full_like(psi[:, 0, 0], beta))
-    update = objective.update(chain.problem.gather_soft(psi))
+    objective = FreeEnergy(given.problem, torch.full_like(psi[:, 0, 0], beta))
+    update = objective.update(given.problem.gather_soft(psi))
     converged = (update - psi).abs_().amax((1, 2)) <= tolerance(psi)
-    return _soft_result(chain, update, objective.beta, converged)
+    return _soft_result(given, update, objective.beta, converged)
 
 
 def _merge_start(problem: Problem, start: Tensor, width: int, capacity: int) -> Tensor:
@@ -183,15 +123,15 @@ def _merge_start(problem: Problem, start: Tensor, width: int, capacity: int) -> 
 
 
 def _solve_hard(
-    chain: Chain, options: Options, capacity: int, start: Tensor | None
+    given: Input, options: Options, capacity: int, start: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    problem, seed, effort = chain.problem, options.seed, options.effort
+    problem, seed, effort = given.problem, options.seed, options.effort
     if options.exact:
         return exact_partition(problem, capacity), None
-    if chain.counts is not None:
+    if given.counts is not None:
         count = capacity if options.n_groups else None
         labels, clear = partition_counts(
-            chain.counts, problem, count, capacity, seed, effort, start, options.rule
+            given.counts, problem, count, capacity, seed, effort, start, options.rule
         )
         return labels, None if count else clear
     if options.n_groups:
@@ -199,8 +139,8 @@ def _solve_hard(
     return choose_partition(problem, capacity, seed, effort, options.rule)
 
 
-def _solve_soft(chain: Chain, options: Options, capacity: int, start: Tensor | None) -> Aggregation:
-    problem, seed = chain.problem, options.seed
+def _solve_soft(given: Input, options: Options, capacity: int, start: Tensor | None) -> Aggregation:
+    problem, seed = given.problem, options.seed
     if problem.n_entries <= 2**22:
         problem = problem.to(torch.float64)
     ones = torch.ones_like(problem.weights)
@@ -208,11 +148,11 @@ def _solve_soft(chain: Chain, options: Options, capacity: int, start: Tensor | N
         psi, beta, converged = solve_for_information(
             problem, options.max_information, capacity, seed
         )
-        return _soft_result(chain, _ordered(psi), beta, converged)
+        return _soft_result(given, _ordered(psi), beta, converged)
 
     warm = start is not None
     if start is None and options.n_groups:
-        start = _solve_hard(chain, options, capacity, None)[0]
+        start = _solve_hard(given, options, capacity, None)[0]
     if start is None:
         psi = ones.unsqueeze(-1)
     else:
@@ -221,25 +161,26 @@ def _solve_soft(chain: Chain, options: Options, capacity: int, start: Tensor | N
     objective = FreeEnergy(problem, beta, options.penalty)
     psi, converged, trace = solve_soft(objective, psi, capacity, seed, record=options.trace)
     psi = psi if warm else _ordered(psi)
-    return _soft_result(chain, psi, torch.full_like(beta, options.beta or 0), converged, trace)
+    return _soft_result(given, psi, torch.full_like(beta, options.beta or 0), converged, trace)
 
 
 def _soft_result(
-    chain: Chain,
+    given: Input,
     psi: Tensor,
     beta: Tensor,
     converged: Tensor,
     trace: Trace | None = None,
 ) -> Aggregation:
-    psi = psi.to(chain.problem.weights.dtype)
-    return Aggregation(
-        chain.problem, chain.batch_shape, psi.argmax(-1), beta.to(psi), converged, psi, None, trace
-    )
+    psi = psi.to(given.problem.weights.dtype)
+    problem, shape, _, is_chain = given
+    labels = psi.argmax(-1)
+    return Aggregation(problem, shape, is_chain, labels, beta.to(psi), converged, psi, None, trace)
 
 
-def _hard_result(chain: Chain, labels: Tensor, clear: Tensor | None = None) -> Aggregation:
-    beta = torch.full_like(chain.problem.weights[:, 0], torch.inf)
-    return Aggregation(chain.problem, chain.batch_shape, labels, beta, beta > 0, None, clear)
+def _hard_result(given: Input, labels: Tensor, clear: Tensor | None = None) -> Aggregation:
+    problem, shape, _, is_chain = given
+    beta = torch.full_like(problem.weights[:, 0], torch.inf)
+    return Aggregation(problem, shape, is_chain, labels, beta, beta > 0, None, clear)
 
 
 def _ordered(psi: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from voi_torch._runtime import plain_tensors
-from voi_torch.aggregator.fitting import Chain, read_chain, solve, step_once
+from voi_torch.aggregator.fitting import solve, step_once
+from voi_torch.aggregator.inputs import Input, read_input, read_partition
 from voi_torch.aggregator.options import Options
 from voi_torch.aggregator.result import Aggregation
 from voi_torch.chains.states import read_count
@@ -19,7 +20,8 @@ class VoIAggregator(nn.Module):
 
     The buffers ``labels``, ``psi``, ``theta``, ``phi``, ``alpha`` and ``beta`` are as in
     ``Aggregation``, padded to ``max_groups`` with zeros: ``alpha == 0`` marks a free slot. After a
-    batched fit they carry its batch axes. Until the first fit, all states are in group 0.
+    batched fit they carry its batch axes. Until the first fit, all states are in group 0. A list
+    of terms has no reduced chain, and leaves ``phi`` zero.
     """
 
     labels: Tensor
@@ -74,17 +76,21 @@ class VoIAggregator(nn.Module):
         warm_start: bool = False,
         weights: Any = None,
         counts: bool = False,
+        start: Any = None,
         **options: Any,
     ) -> Aggregation:
-        """Aggregate the chain on this module's device, keep the partition, and return the result.
+        """Aggregate a chain or terms on this module's device, keep the result, and return it.
 
         With ``warm_start``, continue from the last fit; groups that persist keep their order. The
         other arguments are those of ``aggregate``.
         """
         settings = Options(n_groups, max_groups=self.max_groups, **{"seed": self.seed, **options})
-        chain = self._read(transitions, weights, counts)
-        start = self._start(chain, settings.is_soft) if warm_start else None
-        return self._keep(solve(chain, settings, start))
+        given = self._read(transitions, weights, counts)
+        if start is not None:
+            start = read_partition(start, given, "start")
+        elif warm_start:
+            start = self._start(given, settings.is_soft)
+        return self._keep(solve(given, settings, start))
 
     @plain_tensors()
     def step(
@@ -92,48 +98,49 @@ class VoIAggregator(nn.Module):
     ) -> Aggregation:
         """Make one update of α, Θ and Ψ at ``beta`` from the present ``psi``. No group splits."""
         beta = Options(beta=beta).beta or 0.0
-        chain = self._read(transitions, weights, counts)
-        psi = self._start(chain, soft=True)
+        given = self._read(transitions, weights, counts)
+        psi = self._start(given, soft=True)
         if psi is None:
             raise RuntimeError("step continues a fit, and there is none yet. Call fit first.")
-        return self._keep(step_once(chain, psi, beta))
+        return self._keep(step_once(given, psi, beta))
 
     def extra_repr(self) -> str:
         return f"n_states={self.n_states}, max_groups={self.max_groups}"
 
-    def _read(self, transitions: Any, weights: Any, counts: bool) -> Chain:
-        chain = read_chain(transitions, weights, counts, self.psi.device)
-        if chain.problem.n_states != self.n_states:
+    def _read(self, transitions: Any, weights: Any, counts: bool) -> Input:
+        given = read_input(transitions, weights, counts, self.psi.device)
+        if given.problem.n_states != self.n_states:
             raise ValueError(
-                f"The matrix has {chain.problem.n_states} states and this module {self.n_states}. "
-                f"Build a VoIAggregator(n_states={chain.problem.n_states})."
+                f"The matrix has {given.problem.n_states} states and this module {self.n_states}. "
+                f"Build a VoIAggregator(n_states={given.problem.n_states})."
             )
-        return chain
+        return given
 
-    def _start(self, chain: Chain, soft: bool) -> Tensor | None:
+    def _start(self, given: Input, soft: bool) -> Tensor | None:
         if self.beta.isnan().all():
             return None
-        if self.beta.shape != chain.batch_shape:
+        if self.beta.shape != given.batch_shape:
             raise ValueError(
                 f"The last fit had batch shape {tuple(self.beta.shape)} and this one has "
-                f"{tuple(chain.batch_shape)}. Fit without warm_start."
+                f"{tuple(given.batch_shape)}. Fit without warm_start."
             )
         if not soft:
             return self.labels.reshape(-1, self.n_states)
         width = min(self.max_groups, self.n_states)
         psi = self.psi.reshape(-1, self.n_states, self.max_groups)[..., :width]
-        psi = psi.to(chain.problem.weights.dtype)
+        psi = psi.to(given.problem.weights.dtype)
         return psi / psi.sum(-1, keepdim=True)
 
     def _keep(self, result: Aggregation) -> Aggregation:
         free = self.max_groups - result.alpha.shape[-1]
         used = (result.alpha > 0).unsqueeze(-1)
         dtype, pad = self.psi.dtype, nn.functional.pad
+        phi = result.phi if result._is_chain else result.alpha.diag_embed().zero_()
         self._buffers.update(
             labels=result.labels.clone(),
             psi=pad(result.psi.to(dtype), (0, free)),
             theta=pad(result.theta.to(dtype) * used, (0, 0, 0, free)),
-            phi=pad(result.phi.to(dtype) * used, (0, free, 0, free)),
+            phi=pad(phi.to(dtype) * used, (0, free, 0, free)),
             alpha=pad(result.alpha.to(dtype), (0, free)),
             beta=result.beta.to(dtype, copy=True),
         )
@@ -157,7 +164,8 @@ class VoIAggregator(nn.Module):
         if (version := int(saved["format_version"])) != FORMAT_VERSION:
             raise RuntimeError(f"The saved VoIAggregator has format {version}. Upgrade voi-torch.")
         batch, n, m = saved["beta"].shape, self.n_states, self.max_groups
-        shapes = {"psi": (n, m), "labels": (n,), "theta": (m, n), "phi": (m, m), "alpha": (m,)}
+        theta = (m, *saved["theta"].shape[-1:])  # Terms set its width.
+        shapes = {"psi": (n, m), "labels": (n,), "theta": theta, "phi": (m, m), "alpha": (m,)}
         for name, shape in shapes.items():
             if saved[name].shape != (*batch, *shape):
                 raise RuntimeError(

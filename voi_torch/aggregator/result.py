@@ -50,6 +50,7 @@ class Aggregation:
 
     _problem: Problem
     _batch_shape: torch.Size
+    _is_chain: bool
     _labels: Tensor
     _beta: Tensor
     _converged: Tensor
@@ -69,7 +70,10 @@ class Aggregation:
 
     @_derived
     def theta(self) -> Tensor:
-        """Each group's distribution of the next state, ``[..., m, n]``."""
+        """Each group's distribution of the next state, ``[..., m, n]``.
+
+        For a list of terms, each group's centres side by side, ``[..., m, columns]``.
+        """
         return self._shaped(self._theta().mT)
 
     @_derived
@@ -209,6 +213,7 @@ class Aggregation:
         The groups come first. Each leads to the states by its row of ``theta``.
         """
         n, m = self._problem.n_states, self._width
+        self._require_chain()
         self._check_size(m + n, "The joint model")
         return self._shaped(torch.nn.functional.pad(self._theta().mT, (m, 0, 0, n)))
 
@@ -224,6 +229,7 @@ class Aggregation:
 
     @property
     def _rows(self) -> Rows:
+        self._require_chain()
         return self._problem.terms[0].rows
 
     @cached_property
@@ -247,14 +253,21 @@ class Aggregation:
         return self._groups.alpha
 
     def _theta(self) -> Tensor:
-        """``[B, n, m]``. An unused slot gets the mean row, so that every row is a distribution."""
-        alpha, (sums,) = self._groups
-        if not alpha.all():
-            sums = torch.where(alpha.unsqueeze(1) > 0, sums, sums.sum(-1, keepdim=True))
-        return sums / sums.sum(1, keepdim=True)
+        """``[B, c, m]``. An unused slot gets the mean row, so that every row is a distribution."""
+        groups = self._groups
+        if not groups.alpha.all():
+            used = groups.alpha.unsqueeze(1) > 0
+            groups = groups.map(lambda x: torch.where(used, x, x.sum(-1, keepdim=True)))
+        centres = [term.centres(sums, groups.alpha) for term, sums in self._problem.each(groups)]
+        return centres[0] if len(centres) == 1 else torch.cat(centres, 1)
 
     def _phi(self) -> Tensor:
+        self._require_chain()
         return torch.bmm(self._theta().mT, self._psi())
+
+    def _require_chain(self) -> None:
+        if not self._is_chain:
+            raise ValueError("A list of terms has no next states, and so no reduced chain.")
 
     def _shaped(self, x: Tensor) -> Tensor:
         return x.reshape((*self._batch_shape, *x.shape[1:]))

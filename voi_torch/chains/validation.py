@@ -88,24 +88,26 @@ def _float_type(dtype: np.dtype[Any], name: str) -> type[np.floating[Any]]:
     return np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64
 
 
+def read_table(matrix: Any, name: str, square: bool = False) -> tuple[Rows, torch.Size]:
+    """Return a dense ``[..., n, c]`` or sparse ``[n, c]`` table of reals, and its batch shape."""
+    sparse = scipy.sparse.issparse(matrix) or (
+        isinstance(matrix, Tensor) and matrix.layout != torch.strided
+    )
+    matrix = matrix if sparse else as_float_tensor(matrix, name)
+    _check_shape(tuple(matrix.shape), name, square)
+    if not sparse:
+        return DenseRows(matrix.reshape(-1, *matrix.shape[-2:])), matrix.shape[:-2]
+    if matrix.ndim > 2:
+        raise ValueError(
+            f"{name} is sparse with shape {tuple(matrix.shape)}. "
+            "Pass sparse matrices one at a time, or a dense batch."
+        )
+    return _read_sparse(matrix, name), torch.Size()
+
+
 def _read(matrix: Any, name: str) -> tuple[Rows, torch.Size, Tensor]:
     """Return finite, non-negative, square rows with their batch shape and sums."""
-    rows: Rows
-    if scipy.sparse.issparse(matrix) or (
-        isinstance(matrix, Tensor) and matrix.layout != torch.strided
-    ):
-        _check_shape(tuple(matrix.shape), name)
-        if matrix.ndim > 2:
-            raise ValueError(
-                f"{name} is sparse with shape {tuple(matrix.shape)}. "
-                "Pass sparse matrices one at a time, or a dense batch."
-            )
-        rows, batch_shape = _read_sparse(matrix, name), torch.Size()
-    else:
-        dense = as_float_tensor(matrix, name)
-        _check_shape(tuple(dense.shape), name)
-        rows, batch_shape = DenseRows(dense.reshape(-1, *dense.shape[-2:])), dense.shape[:-2]
-
+    rows, batch_shape = read_table(matrix, name, square=True)
     sums = rows.row_sums()
     lowest = float(rows.values.min()) if rows.n_entries else 0.0
     if not (lowest >= -_NEGATIVE_SLACK and sums.sum().isfinite()):
@@ -121,36 +123,38 @@ def _read(matrix: Any, name: str) -> tuple[Rows, torch.Size, Tensor]:
 
 
 def _read_sparse(matrix: Any, name: str) -> SparseRows:
-    n = matrix.shape[0]
+    n, c = matrix.shape
     if isinstance(matrix, Tensor):
         coo = matrix.detach().to_sparse_coo()
         coo = coo.to(as_float_tensor(coo._values()[:0], name).dtype).coalesce()
         if coo.dense_dim():
             raise ValueError(f"{name} is sparse along one axis only. Pass its .to_sparse(2).")
         row, column = coo.indices()
-        return SparseRows(row_starts(row, n), column.clone(), coo.values(), n)
+        return SparseRows(row_starts(row, n), column.clone(), coo.values(), c)
     # Cast first: duplicate entries of a narrow integer type would overflow as they are added.
     dtype = _float_type(matrix.dtype, name)
     csr = matrix if matrix.format == "csr" else matrix.astype(dtype, copy=False).tocsr()
     values = np.require(csr.data, dtype, ["C", "W"])
-    csr = scipy.sparse.csr_array((values, csr.indices.copy(), csr.indptr.copy()), shape=(n, n))
+    csr = scipy.sparse.csr_array((values, csr.indices.copy(), csr.indptr.copy()), shape=(n, c))
     if not csr.has_canonical_format:
         csr.data = csr.data.copy()
         csr.sum_duplicates()
-    return SparseRows(*map(torch.from_numpy, (csr.indptr, csr.indices, csr.data)), n)  # type: ignore[call-arg,arg-type]
+    return SparseRows(*map(torch.from_numpy, (csr.indptr, csr.indices, csr.data)), c)  # type: ignore[call-arg,arg-type]
 
 
-def _check_shape(shape: tuple[int, ...], name: str) -> None:
-    if len(shape) < 2 or shape[-1] != shape[-2]:
+def _check_shape(shape: tuple[int, ...], name: str, square: bool) -> None:
+    if len(shape) < 2 and not square:
+        raise ValueError(f"{name} has shape {shape}. Pass one row a state: [..., n, columns].")
+    if square and (len(shape) < 2 or shape[-1] != shape[-2]):
         raise ValueError(
             f"{name} must be square, [..., n, n], but has shape {shape}. Give every state a row "
             "and a column. For an MDP's [n, actions, n], use TabularMDP or StateAbstraction."
         )
     if 0 in shape:
         raise ValueError(f"{name} is empty, with shape {shape}. Pass at least one state.")
-    if shape[-1] > MAX_STATES:
+    if shape[-2] > MAX_STATES:
         raise ValueError(
-            f"{name} has {shape[-1]:,} states, past the limit of {MAX_STATES:,}. "
+            f"{name} has {shape[-2]:,} states, past the limit of {MAX_STATES:,}. "
             "Renumber the states that occur."
         )
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import DenseRows, Rows, SparseRows
+from voi_torch.chains.validation import read_table
 
 #: Maps ``(sums, alpha, labels)`` to exact costs, ``[B, n, m]``; see ``Term.move_costs``.
 MoveCosts = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -46,11 +47,12 @@ def own(table: Tensor, labels: Tensor) -> Tensor:
 class Term(ABC):
     """One divergence between a state's row and its group's centre."""
 
-    def __init__(self, rows: Rows | Tensor) -> None:
-        """Take ``Rows``, or a dense tensor ``[n, c]`` or ``[B, n, c]``."""
-        if isinstance(rows, Tensor):
-            rows = DenseRows(rows if rows.ndim == 3 else rows.unsqueeze(0))
-        self.rows = rows
+    def __init__(self, rows: Any) -> None:
+        """Take a row for each state: a dense ``[..., n, c]`` or a sparse ``[n, c]``."""
+        if isinstance(rows, Rows):
+            self.rows, self.batch_shape = rows, torch.Size(rows.shape[:1] * (rows.shape[0] > 1))
+        else:
+            self.rows, self.batch_shape = read_table(rows, f"The table of a {type(self).__name__}")
 
     def with_rows(self, rows: Rows) -> Self:
         return type(self)(rows)

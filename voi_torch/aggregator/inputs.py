@@ -1,0 +1,111 @@
+"""Read what is to be aggregated: a chain, its counts, or a list of terms."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from voi_torch.aggregator.result import Aggregation
+from voi_torch.chains.rows import DenseRows, Rows
+from voi_torch.chains.states import read_states
+from voi_torch.chains.validation import (
+    as_float_tensor,
+    read_counts,
+    read_transitions,
+    read_weights,
+)
+from voi_torch.chains.weights import default_weights
+from voi_torch.solver.counts import count_problem
+from voi_torch.solver.problem import Problem
+from voi_torch.solver.terms import KLTerm, Term
+
+
+class Input(NamedTuple):
+    """A checked input.
+
+    Attributes:
+        counts: The matrix, if it holds a chain's counts.
+        is_chain: Whether the one term's columns are the states, so that a reduced chain exists.
+    """
+
+    problem: Problem
+    batch_shape: torch.Size
+    counts: Rows | None = None
+    is_chain: bool = True
+
+
+def read_input(data: Any, weights: Any, counts: bool, device: torch.device | None = None) -> Input:
+    """Check a matrix or a list of terms, and move it to ``device``."""
+    data = [data] if isinstance(data, Term) else data
+    if isinstance(data, list | tuple) and any(isinstance(item, Term) for item in data):
+        return _read_terms(data, weights, counts, device)
+    return _read_chain(data, weights, counts, device)
+
+
+def _read_terms(
+    terms: Sequence[Term], weights: Any, counts: bool, device: torch.device | None
+) -> Input:
+    if counts:
+        raise ValueError("counts=True describes a matrix. Leave it out for a list of terms.")
+    for i, term in enumerate(terms):
+        if not isinstance(term, Term):
+            raise TypeError(f"Item {i} of the terms is a {type(term).__name__}. Wrap it in a term.")
+        shape, expected = ((*x.batch_shape, x.rows.shape[1]) for x in (term, terms[0]))
+        if shape != expected:
+            raise ValueError(f"Term {i} has rows for {shape} states, but term 0 for {expected}.")
+        if not term.rows.values.isfinite().all():
+            raise ValueError(f"Term {i} holds NaN or infinity. Pass finite values.")
+        if isinstance(term, KLTerm) and (term.rows.values < 0).any():
+            raise ValueError(f"Term {i} has a negative entry. For features, use a SquaredTerm.")
+    batch_shape, device = terms[0].batch_shape, device or terms[0].rows.device
+    dtype = max((term.rows.dtype for term in terms), key=lambda kind: kind.itemsize)
+    terms = [term.with_rows(term.rows.to_device(device).to(dtype)) for term in terms]
+    rows = terms[0].rows
+    if weights is None:
+        weights = rows.values.new_ones(rows.shape[1])
+    problem = Problem(read_weights(weights, rows, batch_shape), terms)
+    return Input(problem, batch_shape, is_chain=False)
+
+
+def _read_chain(transitions: Any, weights: Any, counts: bool, device: torch.device | None) -> Input:
+    rows, batch_shape = (read_counts if counts else read_transitions)(transitions)
+    if device is not None:
+        rows = rows.to_device(device)
+    if isinstance(rows, DenseRows):
+        rows = rows.compact(most_filled=0.05)
+    given = None if weights is None else read_weights(weights, rows, batch_shape)
+    if counts:
+        problem = count_problem(rows)
+        given = problem.weights if given is None else given * (problem.weights > 0)
+        terms = problem.terms
+    else:
+        given, terms = default_weights(rows) if given is None else given, (KLTerm(rows),)
+    # A weight that would underflow in its products with the rows counts as none.
+    given = given.where(given > torch.finfo(given.dtype).tiny ** 0.6, 0)
+    if counts and not given.any(1).all():
+        raise ValueError("weights lie only on states with no counts. Weight one that was left.")
+    problem = Problem(given / given.sum(1, keepdim=True), terms)
+    return Input(problem, batch_shape, rows if counts else None)
+
+
+def read_partition(partition: Any, given: Input, name: str) -> Tensor:
+    """Return labels without gaps, ``[B, n]``, or soft assignments, ``[B, n, m]``."""
+    weights, n = given.problem.weights, given.problem.n_states
+    if isinstance(partition, Aggregation):
+        partition = partition.labels if partition.beta.isinf().all() else partition.psi
+    values, shape = as_float_tensor(partition, name), (*given.batch_shape, n)
+    if values.shape in (shape, (n,)):
+        labels = torch.tensor(read_states(partition, name), device=weights.device)
+        return labels.unique(return_inverse=True)[1].expand(shape).reshape(-1, n)
+    if values.shape[:-1] not in (shape, (n,)):
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}. Pass one label for each state, {shape}, "
+            "or a row of group probabilities for each."
+        )
+    psi = values.to(weights).expand(*shape, -1).reshape(-1, n, values.shape[-1])
+    bad = ~((psi >= 0).all(-1) & ((psi.sum(-1) - 1).abs() < 1e-3))
+    if bad.any():
+        state = int(bad.nonzero()[0, 1])
+        raise ValueError(f"Row {state} of {name} must be non-negative and sum to 1. Normalise it.")
+    return psi / psi.sum(-1, keepdim=True)
