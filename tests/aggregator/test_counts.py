@@ -6,6 +6,7 @@ import torch
 from benchmarks import cases
 from tests import oracle
 from voi_torch import aggregate
+from voi_torch.solver.blocks import ChainMixture
 
 
 def sparse(matrix, device):
@@ -152,3 +153,45 @@ def test_two_absorbing_states_do_not_hide_weak_blocks(m):
 def test_a_small_block_is_not_lost_to_the_noise_of_large_ones(seed):
     case = cases.blocks(10_000, 16, seed, unequal=True)
     assert oracle.ari(case.truth, aggregate(case.joint, 16, counts=True).labels) > 0.99
+
+
+def test_groups_that_lie_evenly_apart_are_not_cut(monkeypatch):
+    counts, truth = symmetric_blocks([100] * 6, 30, seed=0)
+    monkeypatch.setattr(ChainMixture, "cuts", lambda *_: pytest.fail("The groups were cut."))
+    assert oracle.ari(truth, aggregate(counts, 6, counts=True).labels) == 1
+
+
+def test_three_groups_are_cut_however_they_lie():
+    case = cases.blocks(2000, 3, seed=2, unequal=True)
+    assert oracle.ari(case.truth, aggregate(case.joint, 3, counts=True).labels) > 0.99
+
+
+def test_a_start_of_one_group_is_as_good_as_none():
+    counts = cases.blocks(1000, 8, seed=0, steps_per_state=15).joint
+    fresh, warm = (aggregate(counts, 8, counts=True, start=x) for x in (None, np.zeros(1000)))
+    assert oracle.ari(fresh.labels, warm.labels) == 1
+
+
+def test_a_knee_among_the_groups_that_pay_is_chosen():
+    # Rows vary within these blocks, so the evidence alone would go on splitting.
+    case = cases.nested(200, 4, seed=1)
+    assert oracle.ari(case.truth, aggregate(sample(case, 20_000, 1), counts=True).labels) == 1
+
+
+@pytest.mark.parametrize("seed", [8, 13])
+def test_the_blocks_of_a_short_trajectory_are_all_kept(seed):
+    case = cases.blocks(60, 4, seed)
+    assert oracle.ari(case.truth, aggregate(case.joint, counts=True).labels) == 1
+
+
+def test_many_small_blocks_all_pay_for_themselves():
+    assert aggregate(cases.metastable(3000, 75, seed=2).joint, counts=True).n_groups == 75
+
+
+@pytest.mark.parametrize(("max_groups", "clear"), [(3, False), (4, True)])
+def test_a_count_that_max_groups_holds_back_is_no_clear_knee(max_groups, clear):
+    truth = np.arange(400) % 4
+    rates = np.array([[11, 2, 1, 1], [2, 11, 1, 1], [1, 1, 13, 0.1], [1, 1, 0.1, 13]])
+    counts = np.random.default_rng(0).poisson(rates[truth][:, truth] / 30)
+    result = aggregate(counts, counts=True, max_groups=max_groups)
+    assert (result.n_groups, result.clear_knee) == (max_groups, clear)

@@ -54,3 +54,22 @@ def test_a_batch_of_terms_keeps_its_axes():
 def test_bad_terms_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("options", [{}, {"n_groups": 8}, {"n_groups": 8, "inertia": 0.0}])
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 1e6), (torch.float64, -1e9)])
+def test_an_offset_changes_only_the_centres(device, dtype, offset, sparse, options):
+    rng = np.random.default_rng(0)
+    points = 4 * rng.normal(size=(8, 3))[np.arange(200) % 8] + 0.3 * rng.normal(size=(200, 3))
+    # Eighths survive the offset in float32. The last column has no offset, and many zeros.
+    points = np.column_stack([np.round(8 * points) / 8, np.arange(200) % 2])
+    plain = torch.tensor(points, dtype=dtype, device=device)
+    shift = plain.new_tensor([offset, offset, offset, 0])
+    shifted = (plain + shift).to_sparse() if sparse else plain + shift
+
+    expected, result = (aggregate([SquaredTerm(x)], **options) for x in (plain, shifted))
+
+    assert torch.equal(result.labels, expected.labels)
+    torch.testing.assert_close(result.theta, expected.theta + shift)
+    torch.testing.assert_close(result.distortion, expected.distortion, rtol=1e-3, atol=0)

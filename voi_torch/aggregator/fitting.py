@@ -1,6 +1,8 @@
 """``aggregate``: read a chain, hand it to the right part of the solver, and wrap the result."""
 
-from typing import Any
+import math
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from voi_torch.aggregator.result import Aggregation
 from voi_torch.chains.rows import membership
 from voi_torch.solver.choice import Rule, choose_partition
 from voi_torch.solver.counts import partition_counts
+from voi_torch.solver.mixture import fit_mixture
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import merge_down
 from voi_torch.solver.search import exact_partition, partition, place_weightless
@@ -23,6 +26,8 @@ from voi_torch.solver.soft import (
     solve_soft,
     tolerance,
 )
+from voi_torch.solver.steps import CountTerm, StepMixture, Steps
+from voi_torch.solver.tracking import track
 
 
 @plain_tensors()
@@ -36,6 +41,8 @@ def aggregate(
     counts: bool = False,
     max_groups: int | None = None,
     start: Any = None,
+    inertia: float | None = None,
+    min_gain: float = 0.0,
     penalty: Penalty = "information",
     rule: Rule = "knee",
     exact: bool = False,
@@ -61,6 +68,9 @@ def aggregate(
         counts: The matrix holds observed counts. The fit then ignores their sampling noise.
         max_groups: The most groups that may be chosen; 256 by default.
         start: An earlier ``Aggregation``, or labels, to continue from.
+        inertia: With ``n_groups``, only update ``start``: a state moves if that lowers its
+            divergence by more than this.
+        min_gain: With ``inertia``, a group splits if that lowers its mean divergence by more.
         penalty: ``"entropy"`` penalises the certainty of the assignments, not their information.
         rule: How to choose the count: at the knee, or by the paper's ``"finite_sample"`` bound.
         exact: Enumerate all partitions, for up to 16 states. Up to 10, that is done anyway.
@@ -69,7 +79,18 @@ def aggregate(
         seed: The same input and seed give the same result. Global random state is left alone.
     """
     options = Options(
-        n_groups, beta, max_information, max_groups, penalty, rule, exact, trace, effort, seed
+        n_groups,
+        beta,
+        max_information,
+        max_groups,
+        penalty,
+        rule,
+        exact,
+        trace,
+        effort,
+        seed,
+        inertia,
+        min_gain,
     )
     given = read_input(transitions, weights, counts)
     return solve(given, options, None if start is None else read_partition(start, given, "start"))
@@ -87,7 +108,11 @@ def evaluate_partition(
             assignments ``[..., n, m]``.
     """
     given = read_input(transitions, weights, counts)
-    labels = read_partition(partition, given, "partition")
+    return evaluate(given, read_partition(partition, given, "partition"))
+
+
+def evaluate(given: Input, labels: Tensor) -> Aggregation:
+    """Return the result for labels, ``[B, n]``, or soft assignments, ``[B, n, m]``."""
     if labels.ndim == 3:
         beta = torch.full_like(labels[:, 0, 0], torch.nan)
         return _soft_result(given, labels, beta, converged=beta.isnan())
@@ -101,6 +126,8 @@ def solve(given: Input, options: Options, start: Tensor | None) -> Aggregation:
         width = start.shape[-1] if start.ndim == 3 else int(start.max()) + 1
         if width > capacity:
             start = _merge_start(given.problem, start, width, capacity)
+    if isinstance(given.problem.terms[0], CountTerm):
+        return _solve_mixture(given, options, capacity, start)
     if options.is_soft:
         return _solve_soft(given, options, capacity, start)
     if start is not None and start.ndim == 3:
@@ -128,6 +155,9 @@ def _solve_hard(
     problem, seed, effort = given.problem, options.seed, options.effort
     if options.exact:
         return exact_partition(problem, capacity), None
+    if options.inertia is not None:
+        start = torch.zeros_like(problem.weights, dtype=torch.int64) if start is None else start
+        return track(problem, start, capacity, options.inertia, options.min_gain, seed), None
     if given.counts is not None:
         count = capacity if options.n_groups else None
         labels, clear = partition_counts(
@@ -137,6 +167,28 @@ def _solve_hard(
     if options.n_groups:
         return partition(problem, capacity, seed, start, effort if start is None else 0), None
     return choose_partition(problem, capacity, seed, effort, options.rule)
+
+
+def _solve_mixture(
+    given: Input, options: Options, capacity: int, start: Tensor | None
+) -> Aggregation:
+    """Return the groups that count terms can pay for, with their posterior as ``psi``."""
+    if options.is_soft or options.exact:
+        raise ValueError("Counts set their own β. Leave out beta, max_information and exact.")
+    if start is not None and start.ndim == 3:
+        start = start.argmax(-1)
+    problem, shape, _, is_chain = given
+    describe = partial(StepMixture, Steps(cast("tuple[CountTerm, ...]", problem.terms)))
+    ones = torch.ones_like(problem.weights, dtype=torch.float32)
+    labels = torch.zeros_like(ones, dtype=torch.int64) if start is None else start
+    if rounds := math.ceil(options.effort * (48 if start is None else 12)):
+        psi = membership(labels, ones, int(labels.max()) + 1)
+        labels = fit_mixture(describe, psi, capacity, options.seed, rounds).argmax(-1)
+        labels = _numbered(problem, labels, start)
+    psi = membership(labels, ones, int(labels.max()) + 1)
+    psi = describe(psi).posterior().to(problem.weights)
+    beta = torch.ones_like(psi[:, 0, 0])
+    return Aggregation(problem, shape, is_chain, labels, beta, beta > 0, psi)
 
 
 def _solve_soft(given: Input, options: Options, capacity: int, start: Tensor | None) -> Aggregation:

@@ -18,6 +18,7 @@ from voi_torch.chains.validation import (
 from voi_torch.chains.weights import default_weights
 from voi_torch.solver.counts import count_problem
 from voi_torch.solver.problem import Problem
+from voi_torch.solver.steps import CountTerm, StepTerm
 from voi_torch.solver.terms import KLTerm, Term
 
 
@@ -58,9 +59,13 @@ def _read_terms(
             raise ValueError(f"Term {i} holds NaN or infinity. Pass finite values.")
         if isinstance(term, KLTerm) and (term.rows.values < 0).any():
             raise ValueError(f"Term {i} has a negative entry. For features, use a SquaredTerm.")
+        if isinstance(term, CountTerm) != isinstance(terms[0], CountTerm):
+            raise ValueError(f"Only one of terms 0 and {i} holds counts. Fit them separately.")
+        if isinstance(term, StepTerm) and term.rows.shape[2] < shape[-1] * term.n_actions:
+            raise ValueError(f"Term {i} is too narrow. Pass a column for each state and action.")
     batch_shape, device = terms[0].batch_shape, device or terms[0].rows.device
     dtype = max((term.rows.dtype for term in terms), key=lambda kind: kind.itemsize)
-    terms = [term.with_rows(term.rows.to_device(device).to(dtype)) for term in terms]
+    terms = [term.with_rows(term.rows.to_device(device).to(dtype)).centred() for term in terms]
     rows = terms[0].rows
     if weights is None:
         weights = rows.values.new_ones(rows.shape[1])

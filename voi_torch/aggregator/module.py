@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from voi_torch._runtime import plain_tensors
-from voi_torch.aggregator.fitting import solve, step_once
+from voi_torch.aggregator.fitting import evaluate, solve, step_once
 from voi_torch.aggregator.inputs import Input, read_input, read_partition
 from voi_torch.aggregator.options import Options
 from voi_torch.aggregator.result import Aggregation
@@ -84,13 +84,23 @@ class VoIAggregator(nn.Module):
         With ``warm_start``, continue from the last fit; groups that persist keep their order. The
         other arguments are those of ``aggregate``.
         """
-        settings = Options(n_groups, max_groups=self.max_groups, **{"seed": self.seed, **options})
+        settings = Options(
+            n_groups, **{"max_groups": self.max_groups, "seed": self.seed, **options}
+        )
         given = self._read(transitions, weights, counts)
         if start is not None:
             start = read_partition(start, given, "start")
         elif warm_start:
             start = self._start(given, settings.is_soft)
         return self._keep(solve(given, settings, start))
+
+    @plain_tensors()
+    def adopt(
+        self, transitions: Any, partition: Any, *, weights: Any = None, counts: bool = False
+    ) -> Aggregation:
+        """Keep a partition as it is given, and return what ``evaluate_partition`` would."""
+        given = self._read(transitions, weights, counts)
+        return self._keep(evaluate(given, read_partition(partition, given, "partition")))
 
     @plain_tensors()
     def step(
@@ -133,6 +143,8 @@ class VoIAggregator(nn.Module):
 
     def _keep(self, result: Aggregation) -> Aggregation:
         free = self.max_groups - result.alpha.shape[-1]
+        if free < 0:
+            raise ValueError(f"The result has more groups than max_groups={self.max_groups}.")
         used = (result.alpha > 0).unsqueeze(-1)
         dtype, pad = self.psi.dtype, nn.functional.pad
         phi = result.phi if result._is_chain else result.alpha.diag_embed().zero_()

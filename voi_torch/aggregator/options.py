@@ -27,12 +27,14 @@ class Options:
     trace: bool = False
     effort: float = 1.0
     seed: int = 0
+    inertia: float | None = None
+    min_gain: float = 0.0
 
     def __post_init__(self) -> None:
         for name in ("n_groups", "max_groups"):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, read_count(value, name, least=1))
-        for name in ("beta", "max_information", "effort"):
+        for name in ("beta", "max_information", "effort", "inertia", "min_gain"):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, _read_number(value, name))
         self.seed = read_count(self.seed, "seed")
@@ -71,6 +73,12 @@ class Options:
             raise ValueError("trace=True records the soft updates. Pass beta too.")
         if self.exact and (self.n_groups is None or self.is_soft):
             raise ValueError("exact=True enumerates hard partitions. Pass n_groups and no beta.")
+        if self.inertia is not None and (self.n_groups is None or self.is_soft or self.exact):
+            raise ValueError(
+                "inertia updates a hard partition. Pass n_groups, and no beta or exact."
+            )
+        if self.min_gain and self.inertia is None:
+            raise ValueError("min_gain limits the splits of an update. Pass inertia too, or 0.")
         if self.rule != "knee" and (self.n_groups or self.is_soft):
             raise ValueError("rule chooses the group count. Leave out n_groups and beta.")
 

@@ -18,7 +18,7 @@ from voi_torch.solver.hierarchy import labels_at, level_betas, merge_tree
 from voi_torch.solver.problem import Groups, Problem, group_totals
 from voi_torch.solver.soft import Trace
 from voi_torch.solver.terms import floored, plogp
-from voi_torch.solver.updates import information
+from voi_torch.solver.updates import assign_states, information
 
 T = TypeVar("T")
 
@@ -195,6 +195,13 @@ class Aggregation:
         return tuple(levels)
 
     @plain_tensors()
+    def soft_psi(self, beta: float) -> Tensor:
+        """Return Ψ after one update at ``beta``, ``[..., n, m]``, with each own group first."""
+        psi = assign_states(self._problem.costs(self._groups), self._alpha(), beta)
+        psi.scatter_(-1, self._labels.unsqueeze(-1), 1.01 * psi.amax(-1, keepdim=True))
+        return self._shaped(psi.div_(psi.sum(-1, keepdim=True)))
+
+    @plain_tensors()
     def lift(self) -> Tensor:
         """Return ``phi`` as a dense chain on the original states, ``[..., n, n]``.
 
@@ -258,7 +265,10 @@ class Aggregation:
         if not groups.alpha.all():
             used = groups.alpha.unsqueeze(1) > 0
             groups = groups.map(lambda x: torch.where(used, x, x.sum(-1, keepdim=True)))
-        centres = [term.centres(sums, groups.alpha) for term, sums in self._problem.each(groups)]
+        centres = []
+        for term, sums in self._problem.each(groups):
+            centre = term.centres(sums, groups.alpha)
+            centres.append(centre if term.origin is None else centre + term.origin)
         return centres[0] if len(centres) == 1 else torch.cat(centres, 1)
 
     def _phi(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Sparse kernels and solvers for the linear systems of chains, on float64 NumPy arrays."""
+"""Sparse storage and solvers for the linear systems of chains, on float64 NumPy arrays."""
 
 import math
 from collections.abc import Callable
@@ -6,10 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
-
-# SciPy's own kernels. Its matrix classes add 5 to 50 microseconds to each call, which is more
-# than the arithmetic of a 500-state model, and they cannot accumulate in place.
-from scipy.sparse._sparsetools import csr_matvec, csr_row_index
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu
 
@@ -17,7 +13,10 @@ Operator = Callable[[np.ndarray], np.ndarray]
 
 
 class Csr(NamedTuple):
-    """The arrays of a sparse matrix. ``indptr`` and ``indices`` share one integer type."""
+    """The arrays of a sparse matrix, in which an entry may be repeated.
+
+    Building or indexing a SciPy matrix costs more than the arithmetic of a 500-state model.
+    """
 
     indptr: np.ndarray
     indices: np.ndarray
@@ -32,22 +31,14 @@ class Csr(NamedTuple):
         shape = (len(self.indptr) - 1, self.n_columns)
         return sp.csr_array((self.data, self.indices, self.indptr), shape=shape)
 
-    def add_product(self, x: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """Add ``self @ x`` to ``out``, row by row.
-
-        With ``x is out`` and a strictly lower triangle ``L``, this solves ``(I - L) y = x``.
-        """
-        csr_matvec(len(out), self.n_columns, self.indptr, self.indices, self.data, x, out)
-        return out
-
     def take(self, rows: np.ndarray) -> "Csr":
         """Return the given rows, in the given order."""
+        starts = self.indptr.take(rows)
+        lengths = self.indptr[1:].take(rows) - starts
         indptr = np.zeros(len(rows) + 1, dtype=self.indptr.dtype)
-        (self.indptr[1:].take(rows) - self.indptr.take(rows)).cumsum(out=indptr[1:])
-        indices, data = np.empty(indptr[-1], dtype=indptr.dtype), np.empty(indptr[-1])
-        rows = rows.astype(indptr.dtype, copy=False)
-        csr_row_index(len(rows), rows, self.indptr, self.indices, self.data, indices, data)
-        return Csr(indptr, indices, data, self.n_columns)
+        lengths.cumsum(out=indptr[1:])
+        entries = np.arange(indptr[-1]) + (starts - indptr[:-1]).repeat(lengths)
+        return Csr(indptr, self.indices.take(entries), self.data.take(entries), self.n_columns)
 
 
 def entry_rows(matrix: Csr | sp.csr_array) -> np.ndarray:

@@ -10,7 +10,7 @@ from torch import Tensor
 from voi_torch._runtime import plain_tensors
 from voi_torch.chains.balance import follow_powers, iterate, solve_sparse
 from voi_torch.chains.elimination import normalise, solve_dense
-from voi_torch.chains.linear import Csr, entry_rows
+from voi_torch.chains.linear import entry_rows
 from voi_torch.chains.rows import DenseRows, Rows, membership
 from voi_torch.chains.structure import find_classes, plainly_irreducible
 from voi_torch.chains.validation import read_transitions
@@ -80,9 +80,8 @@ def occupancy(rows: Rows) -> Occupancy:
 
 def _view(rows: Any) -> sp.csr_array:
     """Return sparse rows as a SciPy matrix that shares their memory."""
-    return Csr(
-        rows.indptr.numpy(), rows.indices.numpy(), rows.values.numpy(), rows.shape[2]
-    ).to_scipy()
+    arrays = rows.values.numpy(), rows.indices.numpy(), rows.indptr.numpy()
+    return sp.csr_array(arrays, shape=rows.shape[1:])
 
 
 def _solve_dense(rates: Tensor, roots: Tensor) -> Tensor:

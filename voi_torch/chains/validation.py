@@ -126,7 +126,7 @@ def _read_sparse(matrix: Any, name: str) -> SparseRows:
     n, c = matrix.shape
     if isinstance(matrix, Tensor):
         coo = matrix.detach().to_sparse_coo()
-        coo = coo.to(as_float_tensor(coo._values()[:0], name).dtype).coalesce()
+        coo = coo.to(as_float_tensor(torch.empty(0, dtype=coo.dtype), name).dtype).coalesce()
         if coo.dense_dim():
             raise ValueError(f"{name} is sparse along one axis only. Pass its .to_sparse(2).")
         row, column = coo.indices()

@@ -13,16 +13,19 @@ from voi_torch.solver.problem import Groups, Problem
 from voi_torch.solver.regroup import best_partners, merge_down, propose_splits
 from voi_torch.solver.search import partition
 from voi_torch.solver.soft import FreeEnergy, relax, solve_soft, trace_updates
+from voi_torch.solver.steps import CountTerm, StepTerm
 from voi_torch.solver.terms import KLTerm, SquaredTerm, Term
 from voi_torch.solver.updates import assign_states, harden, information, nearest_groups
 
 __all__ = [
+    "CountTerm",
     "FreeEnergy",
     "Groups",
     "KLTerm",
     "Mover",
     "Problem",
     "SquaredTerm",
+    "StepTerm",
     "Term",
     "assign_states",
     "best_partners",

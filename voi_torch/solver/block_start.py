@@ -59,9 +59,9 @@ def degree_start(links: Rows, m: int) -> Tensor:
     return membership(bands, torch.ones_like(size), m)
 
 
-def set_apart(labels: Tensor, loners: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return ``labels`` as a ``psi`` in which each state marked in ``loners`` has its own group."""
-    labels = torch.where(loners, labels.amax(1, keepdim=True) + loners.cumsum(1), labels)
+def set_apart(labels: Tensor, sticky: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return ``labels`` as a ``psi`` in which each state marked in ``sticky`` has its own group."""
+    labels = torch.where(sticky, labels.amax(1, keepdim=True) + sticky.cumsum(1), labels)
     return membership(labels, torch.ones_like(labels, dtype=dtype), int(labels.max()) + 1)
 
 

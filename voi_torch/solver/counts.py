@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import Rows
-from voi_torch.solver.block_search import partition_blocks, place_unleft
+from voi_torch.solver.block_search import assign_unvisited, partition_blocks
 from voi_torch.solver.choice import Choice, Rule, choose_partition
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import pool
@@ -55,7 +55,7 @@ def partition_counts(
                 part, n_groups, seed, None if start is None else start[members], effort
             )
             found = Choice(labels, torch.ones_like(members, dtype=torch.bool))
-        return found._replace(labels=place_unleft(counts.select(members), found.labels))
+        return found._replace(labels=assign_unvisited(counts.select(members), found.labels))
 
     choice = Choice(torch.zeros_like(totals, dtype=torch.int64), torch.ones_like(plenty))
     if len(members := plenty.nonzero().squeeze(1)):

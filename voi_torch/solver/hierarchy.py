@@ -10,8 +10,8 @@ from voi_torch.solver.problem import Groups, Problem
 from voi_torch.solver.regroup import best_partners, close_gaps, pool
 
 
-def merge_tree(problem: Problem, groups: Groups) -> tuple[Tensor, Tensor]:
-    """Merge the cheapest pair of groups again and again.
+def merge_tree(problem: Problem, groups: Groups, n_tried: int = 3) -> tuple[Tensor, Tensor]:
+    """Merge the cheapest pair of groups again and again, as ``best_partners`` finds it.
 
     Returns:
         ``slots``, ``[B, m, m]``, where row ``k - 1`` maps each slot to its slot when ``k`` groups
@@ -24,7 +24,7 @@ def merge_tree(problem: Problem, groups: Groups) -> tuple[Tensor, Tensor]:
     # A free slot may still hold weightless states. They go with the heaviest group.
     slots, gains = [identity.where(groups.alpha > 0, groups.alpha.argmax(1, keepdim=True))], []
     for k in range(m, 1, -1):
-        costs, partner = best_partners(problem, groups)
+        costs, partner = best_partners(problem, groups, n_tried)
         cost, source = costs.min(1, keepdim=True)
         due = n_used >= k
         target = torch.where(due & (identity == source), partner, identity)

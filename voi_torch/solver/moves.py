@@ -34,11 +34,11 @@ class Mover:
         groups = problem.gather(labels, self.n_groups)
         score, share = problem.score(groups), torch.ones_like(weights[:, :1])
         draws = noise(weights, (problem.n_states + max_sweeps,), self.seed, stream=1)
-        blur = 16 * torch.finfo(weights.dtype).eps
+        rounding = 16 * torch.finfo(weights.dtype).eps
         for sweep in range(1, max_sweeps + 1):
             costs = self.costs(groups, labels)
             best, target = costs.min(-1)
-            gain = (own(costs, labels) - best).sub_(blur * (1 + best.abs())).mul_(weights)
+            gain = (own(costs, labels) - best).sub_(rounding * (1 + best.abs())).mul_(weights)
             wanted = gain > 0
             if is_check(sweep) and not (wanted & (share > 1e-3)).any():
                 break

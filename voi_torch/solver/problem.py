@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import Rows
-from voi_torch.solver.terms import Term
+from voi_torch.solver.terms import Merges, Term
 
 
 class Groups(NamedTuple):
@@ -106,6 +106,14 @@ class Problem:
         """Return D at the best centres for these groups, ``[B]``."""
         most = (self.weights * self.offset()).sum(-1, dtype=torch.float64)
         return (most - self.score(groups)).clamp_(min=0).to(self.weights.dtype)
+
+    def merges(self, groups: Groups) -> Merges:
+        """Add up the terms' costs of merging. The bound is infinite where there is no pair."""
+        parts = [term.merges(sums, groups.alpha) for term, sums in self.each(groups)]
+        bounds, free = total(part.bounds for part in parts), groups.alpha == 0
+        bounds.masked_fill_(free.unsqueeze(1) | free.unsqueeze(2), torch.inf)
+        bounds.diagonal(dim1=1, dim2=2).fill_(torch.inf)
+        return Merges(bounds, lambda partner: total(part.exact(partner) for part in parts))
 
     def linearise(self, groups: Groups) -> Callable[[Tensor], Tensor]:
         """Return the update's response to a shift of mass, whose eigenvalues are ``1 / β_c``."""

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import membership
-from voi_torch.solver.problem import Groups, Problem, group_totals, total
+from voi_torch.solver.problem import Groups, Problem, group_totals
 from voi_torch.solver.schedule import noise
-from voi_torch.solver.terms import Merges, floored, own
+from voi_torch.solver.terms import floored, own
 
 
 class Splits(NamedTuple):
@@ -27,19 +27,27 @@ def propose_splits(
     problem: Problem, labels: Tensor, n_groups: int, seed: int, n_steps: int = 6, n_updates: int = 2
 ) -> Splits:
     """Cut all groups at once along their top singular vectors, then run two-group updates."""
-    weights, m = problem.weights, n_groups
-    groups = problem.gather(labels, m)
-    respond = problem.linearise(groups)
+    m = n_groups
+    direction, strength = split_directions(
+        problem, problem.gather(labels, m), labels, seed, n_steps
+    )
+    side = direction > 0
+    for _ in range(n_updates):
+        side = nearer_half(problem.costs(problem.gather(labels + m * side, 2 * m)), labels)
+    return Splits(side, split_gains(problem, labels, side, m), strength)
+
+
+def split_directions(
+    problem: Problem, groups: Groups, labels: Tensor, seed: int, n_steps: int
+) -> tuple[Tensor, Tensor]:
+    """Return the leading eigenvectors of all groups in one ``[B, n]``, and their eigenvalues."""
+    weights, m, respond = problem.weights, groups.alpha.shape[1], problem.linearise(groups)
     direction = noise(weights, (problem.n_states,), seed, stream=3).sub_(0.5).expand_as(weights)
     for _ in range(n_steps):
         direction = own(respond(membership(labels, weights * direction, m)), labels)
         strength = group_totals(weights * direction.square(), labels, m).sqrt_()
         direction = direction / floored(strength).gather(1, labels)
-
-    side = direction > 0
-    for _ in range(n_updates):
-        side = nearer_half(problem.costs(problem.gather(labels + m * side, 2 * m)), labels)
-    return Splits(side, split_gains(problem, labels, side, m), strength)
+    return direction, strength
 
 
 def nearer_half(costs: Tensor, labels: Tensor) -> Tensor:
@@ -59,7 +67,7 @@ def split_gains(problem: Problem, labels: Tensor, side: Tensor, m: int) -> Tenso
 
 def merge_bounds(problem: Problem, groups: Groups) -> Tensor:
     """Estimate from below what merging each pair costs, ``[B, m, m]``; infinite if impossible."""
-    return possible_merges(problem, groups).bounds
+    return problem.merges(groups).bounds
 
 
 def best_partners(problem: Problem, groups: Groups, n_tried: int = 3) -> tuple[Tensor, Tensor]:
@@ -67,20 +75,11 @@ def best_partners(problem: Problem, groups: Groups, n_tried: int = 3) -> tuple[T
 
     A cost within rounding of nothing is returned as 0.
     """
-    merges = possible_merges(problem, groups)
+    merges = problem.merges(groups)
     bounds, partners = merges.bounds.topk(min(n_tried, groups.alpha.shape[1]), largest=False)
     costs = torch.stack([merges.exact(partner) for partner in partners.unbind(-1)], -1)
     costs, choice = costs.masked_fill_(bounds.isinf(), torch.inf).min(-1)
     return costs, own(partners, choice)
-
-
-def possible_merges(problem: Problem, groups: Groups) -> Merges:
-    """Add up the terms' costs of merging."""
-    parts = [term.merges(sums, groups.alpha) for term, sums in problem.each(groups)]
-    bounds, free = total(part.bounds for part in parts), groups.alpha == 0
-    bounds.masked_fill_(free.unsqueeze(1) | free.unsqueeze(2), torch.inf)
-    bounds.diagonal(dim1=1, dim2=2).fill_(torch.inf)
-    return Merges(bounds, lambda partner: total(part.exact(partner) for part in parts))
 
 
 def choose_merges(costs: Tensor, partner: Tensor, quota: Tensor | int) -> Tensor:
@@ -123,3 +122,12 @@ def merge_down(problem: Problem, labels: Tensor, capacity: int, n_groups: Tensor
 def close_gaps(alpha: Tensor) -> Tensor:
     """Number the slots in use from 0, in order. A free slot shares a neighbour's number."""
     return ((alpha > 0).cumsum(1) - 1).clamp_(min=0)
+
+
+def either(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """Take the ``psi`` of ``new`` for the members in ``mask``, padding the narrower with zeros."""
+    if len(mask) == 1:
+        return new if mask else old
+    width = max(new.shape[-1], old.shape[-1])
+    new, old = (torch.nn.functional.pad(psi, (0, width - psi.shape[-1])) for psi in (new, old))
+    return torch.where(mask[:, None, None], new, old)

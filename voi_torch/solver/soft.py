@@ -9,7 +9,7 @@ from torch import Tensor
 
 from voi_torch.solver.critical import split_strengths
 from voi_torch.solver.problem import Groups, Problem
-from voi_torch.solver.regroup import best_partners, choose_merges, pool
+from voi_torch.solver.regroup import best_partners, choose_merges, either, pool
 from voi_torch.solver.schedule import is_check
 from voi_torch.solver.terms import floored
 from voi_torch.solver.updates import assign_states, information, uncertainty
@@ -75,8 +75,8 @@ def relax(
         jump = (psi + 2 * length * step + length.square() * bend).maximum(twice / 64)
         jump = objective.update(problem.gather_soft(jump / jump.sum(-1, keepdim=True)))
         values = [objective.value(x, problem.gather_soft(x)) for x in (jump, twice)]
-        blur = 4 * torch.finfo(psi.dtype).eps * (1 + values[1].abs())
-        better = (values[0] <= values[1] + blur)[:, None, None]
+        rounding = 4 * torch.finfo(psi.dtype).eps * (1 + values[1].abs())
+        better = (values[0] <= values[1] + rounding)[:, None, None]
         reach = torch.where(better, reach.maximum(4 * length), (length / 4).clamp(min=2))
         psi = torch.where(done, psi, torch.where(better, jump, twice))
         done = done | (step.abs().amax((1, 2), keepdim=True) <= tolerance(psi))
@@ -149,11 +149,11 @@ def _grow(
         active &= grew & (information(psi, problem.weights) <= limit)
         if not active.any():
             break
-        trial, settled, trial_value = settle(_either(active, split, psi))
+        trial, settled, trial_value = settle(either(active, split, psi))
         # Where groups keep splitting and merging again, F alone says when to stop.
         gained = trial.any(1).sum(1) > psi.any(1).sum(1)
         active &= trial_value < value * torch.where(gained, 1.0, 1 - 1e-6)
-        psi, start = _either(active, trial, psi), _either(active, split, start)
+        psi, start = either(active, trial, psi), either(active, split, start)
         value, converged = trial_value.where(active, value), settled.where(active, converged)
     return _used_first(psi, problem.weights), converged, start
 
@@ -186,14 +186,14 @@ def solve_for_information(
         trial, settled, _start = _grow(FreeEnergy(problem, beta), psi, max_groups, seed, limit)
         used = information(trial, weights)
         fits, exceeds = (used <= limit) & ~done, (used > limit) & ~done
-        psi, beyond = _either(fits, trial, psi), _either(exceeds, trial, beyond)
+        psi, beyond = either(fits, trial, psi), either(exceeds, trial, beyond)
         low, high = beta.where(fits, low), beta.where(exceeds, high)
         converged = settled.where(fits, converged)
         done = done | (fits & (used >= 0.999 * limit)) | (high < 1.002 * low) | (low > ceiling)
 
     blend = _blend(psi, beyond, weights, limit)
     losses = [problem.distortion(problem.gather_soft(x)) for x in (blend, psi)]
-    psi = _either((losses[0] < losses[1]) & high.isfinite(), blend, psi)
+    psi = either((losses[0] < losses[1]) & high.isfinite(), blend, psi)
     return _used_first(psi, weights), low, converged
 
 
@@ -241,13 +241,6 @@ def merge_duplicates(problem: Problem, psi: Tensor) -> Tensor:
             break
         psi = pool(psi, choose_merges(costs, partner, quota=0))
     return _used_first(psi, problem.weights)
-
-
-def _either(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    """Take ``new`` for the members in ``mask``, padding the narrower partition with free slots."""
-    width = max(new.shape[-1], old.shape[-1])
-    new, old = (torch.nn.functional.pad(psi, (0, width - psi.shape[-1])) for psi in (new, old))
-    return torch.where(mask[:, None, None], new, old)
 
 
 def _used_first(psi: Tensor, weights: Tensor) -> Tensor:

@@ -47,6 +47,9 @@ def own(table: Tensor, labels: Tensor) -> Tensor:
 class Term(ABC):
     """One divergence between a state's row and its group's centre."""
 
+    origin: Tensor | None = None
+    """What ``centred`` took from every row, ``[B, c, 1]``."""
+
     def __init__(self, rows: Any) -> None:
         """Take a row for each state: a dense ``[..., n, c]`` or a sparse ``[n, c]``."""
         if isinstance(rows, Rows):
@@ -56,6 +59,10 @@ class Term(ABC):
 
     def with_rows(self, rows: Rows) -> Self:
         return type(self)(rows)
+
+    def centred(self) -> Self:
+        """Return a term with the same divergences that loses less to rounding."""
+        return self
 
     @property
     @abstractmethod
@@ -224,6 +231,21 @@ class KLTerm(Term):
 class SquaredTerm(Term):
     """Squared Euclidean distance between feature rows. Scale the features to weight the term."""
 
+    def centred(self) -> Self:
+        """Measure each column from a typical entry: the squares of an offset would drown the rest.
+
+        A column that holds a zero stays as it is, so that sparse rows stay sparse.
+        """
+        rows, (batch, n, _) = self.rows, self.rows.shape
+        states = torch.arange(n, device=rows.device).expand(batch, -1)
+        ones = rows.values.new_ones(batch, n, 1)
+        full = rows.with_values(rows.values.ne(0).to(rows.dtype)).rmatmul(ones) == n
+        sample = (states.unsqueeze(-1) == states[0, :: -(-n // 9)]).to(rows.dtype)
+        origin = rows.rmatmul(sample).median(2, keepdim=True).values * full
+        term = self.with_rows(rows.with_values(rows.values - rows.pick(origin, 0 * states)))
+        term.origin = origin
+        return term
+
     @cached_property
     def offset(self) -> Tensor:
         return self.rows.sum_rows(self.rows.values.square())
@@ -253,8 +275,8 @@ class SquaredTerm(Term):
         def exact(partner: Tensor) -> Tensor:
             others = centres.gather(2, partner.unsqueeze(1).expand_as(centres))
             distance = (others - centres).square_().sum(1)
-            blur = (16 * torch.finfo(distance.dtype).eps) ** 2 * centres.square().sum(1)
-            return distance.where(distance > blur, 0) * own(mass, partner)
+            rounding = (16 * torch.finfo(distance.dtype).eps) ** 2 * centres.square().sum(1)
+            return distance.where(distance > rounding, 0) * own(mass, partner)
 
         return Merges(torch.cdist(centres.mT, centres.mT).square_().mul_(mass), exact)
 
