@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import pickletools
 import random
 from contextlib import contextmanager
 
@@ -80,6 +81,17 @@ def test_a_copy_is_equal_and_independent_and_leaves_hooks_behind(steps, clone):
     assert (abstraction.steps, twin.steps, reports) == (1001, 2001, [])
 
 
+def test_a_pickle_holds_what_was_learned_only_as_the_versioned_state(steps):
+    abstraction = fit(steps)
+    abstraction.explore(0)
+    strings = {argument for _, argument, _ in pickletools.genops(pickle.dumps(abstraction))}
+
+    ours = {name for name in strings if isinstance(name, str) and name.startswith("voi_torch")}
+    assert ours == {"voi_torch.abstraction.module"}
+    with pytest.raises(ValueError, match=r"checkpoint\.save"):
+        abstraction.__setstate__(vars(abstraction))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -130,7 +142,7 @@ def test_an_interrupted_refit_leaves_the_partition_and_every_count(steps, monkey
     abstraction, unbroken = fit(steps), fit(steps)
     psi = abstraction.psi
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("voi_torch.abstraction.refit.name_groups", interrupt)
+        patch.setattr("voi_torch.abstraction.ids.assign_ids", interrupt)
         abstraction.observe(*steps)
 
     assert (abstraction.steps, abstraction.version) == (2000, 1)

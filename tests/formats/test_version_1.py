@@ -1,5 +1,6 @@
 """Files that release 0.1.0 wrote. They must open, whole, in every later one: never remake them."""
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import gymnasium as gym
 import pytest
 import torch
 
-from voi_torch import VoIAggregator, checkpoint
+from voi_torch import StateAbstraction, VoIAggregator, checkpoint
 from voi_torch.wrappers import AggregateObservation
 
 FOLDER = Path(__file__).parent / "version_1"
@@ -43,6 +44,27 @@ def test_a_checkpoint_gives_its_steps_and_ids_and_goes_on_learning(name):
     play(env)
     assert env.abstraction.refit() is not None
     assert env.abstraction.steps == STEPS + 12
+
+
+@pytest.mark.parametrize(
+    ("name", "objective"),
+    [("mid_warm_up", "decode"), ("never_fitted", "control"), ("given_labels", "control")],
+)
+def test_a_state_dict_gives_all_that_it_gave_then(name, objective):
+    then = torch.load(FOLDER / f"{name}.pt")
+    abstraction = StateAbstraction(40, 3, 8, objective=objective)
+    abstraction.load_state_dict(then["state_dict"])
+    resaved = StateAbstraction(40, 3, 8, objective=objective)
+    resaved.load_state_dict(abstraction.state_dict())
+
+    for now in (abstraction, resaved):
+        for result in ("labels", "psi", "classes"):
+            assert torch.equal(getattr(now, result), then[result])
+        assert torch.equal(now.counts.to_tensor().to_dense(), then["counts"].long())
+        assert now.warmup_unfinished == (name == "mid_warm_up")
+        assert now.hold_ids == now.warmed_up == (name == "given_labels")
+        assert 0 <= now.explore(0) < 3
+        assert all(map(math.isfinite, now.refit().metrics.values()))
 
 
 def test_a_saved_aggregator_opens():

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from voi_torch.chains.linear import Csr
+from voi_torch.mdp.bellman import evaluate_chain, optimal_q_values
 from voi_torch.mdp.tabular import TabularMDP
 
 
@@ -60,10 +61,27 @@ def test_solutions_satisfy_bellmans_equations(seed, n, n_actions, kind, ending, 
     )
 
 
-def test_scipys_kernel_substitutes_forward_in_place():
-    lower, x = Csr.of(sp.csr_array(np.eye(3, k=-1))), np.ones(3)
+def test_rows_are_taken_in_order_with_their_repeated_entries():
+    matrix = Csr(np.array([0, 2, 2, 3]), np.array([1, 1, 0]), np.array([1.0, 2.0, 4.0]), 2)
 
-    assert lower.add_product(x, x).tolist() == [1, 2, 3]
+    taken = matrix.take(np.array([2, 1, 0, 2]))
+
+    assert taken.to_scipy().toarray().tolist() == [[4, 0], [0, 0], [0, 3], [4, 0]]
+
+
+@pytest.mark.parametrize("n", [5, 200, 3000])
+def test_a_corridor_with_repeated_entries_is_solved_and_left_unchanged(n):
+    # Each step pays 1 and moves left, by two entries of a half. The step from state 0 terminates.
+    indptr, indices = np.r_[0, 2 * np.arange(n)], np.arange(n - 1).repeat(2)
+    corridor = Csr(indptr, indices, np.full(len(indices), 0.5), n)
+    for array in corridor[:3]:
+        array.setflags(write=False)
+
+    q_values = optimal_q_values(corridor, np.ones((n, 1)), 0.999, True, None, 1e-9)
+    values = evaluate_chain(corridor, np.ones(n), 0.999, True, 1e-9)
+
+    exact = (1 - 0.999 ** np.arange(1, n + 1)) / 0.001
+    np.testing.assert_allclose([q_values[:, 0], values], [exact, exact], rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["CliffWalking-v1", "Taxi-v4"])

@@ -11,9 +11,9 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_checker import check_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import KVWriter, Logger
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper, VecMonitor
 
-from tests.wrappers.helpers import Line, Witness, counted, moves, play, small_block_mdp, witnessed
+from tests.wrappers.helpers import Line, Witness, counted, moves, small_block_mdp, witnessed
 from voi_torch import checkpoint
 from voi_torch.sb3 import AggregationCallback, VecAggregateObservation
 from voi_torch.wrappers import AggregateObservation, vector
@@ -98,104 +98,29 @@ def test_a_copy_goes_on_alone(clone):
     assert env.abstraction.steps == 1
 
 
-class Diary(gym.Wrapper):
-    """Keeps the raw observations on both sides of each step."""
+class Diary(VecEnvWrapper):
+    """Keeps what the agent was shown."""
 
-    def __init__(self):
-        super().__init__(small_block_mdp())
-        self.steps = []
+    def reset(self):
+        self.shown = [self.venv.reset()]
+        return self.shown[-1]
 
-    def reset(self, **kwargs):
-        self.last, info = self.env.reset(**kwargs)
-        return self.last, info
-
-    def step(self, action):
-        result = self.env.step(action)
-        self.steps.append((self.last, result[0]))
-        self.last = result[0]
+    def step_wait(self):
+        result = self.venv.step_wait()
+        self.shown.append(result[0])
         return result
 
 
-def dqn(env, **settings):
-    return DQN("MlpPolicy", env, learning_starts=10**6, seed=0, **{"buffer_size": 900} | settings)
-
-
-def assert_buffer_is_current(model, abstraction, soft=False):
-    buffer = model.replay_buffer
-    emit = abstraction.psi_of if soft else abstraction.ids_of
-    rows = np.arange(buffer.pos - buffer.size(), buffer.pos)
-    for i, steps in enumerate(model.env.get_attr("steps")):
-        ground = np.array(steps[-len(rows) :]).T
-        for stored, states in zip(
-            (buffer.observations, buffer.next_observations), ground, strict=True
-        ):
-            np.testing.assert_array_equal(stored[rows, i].squeeze(), emit(states.copy()))
-
-
-@pytest.mark.parametrize("soft", [False, True])
-def test_the_replay_buffer_is_relabelled_with_no_callback(soft):
-    env = VecAggregateObservation(DummyVecEnv([Diary] * 2), warmup_steps=0, soft=soft)
-    before = env.abstraction.labels.clone()
-
-    model = dqn(VecMonitor(env)).learn(1200)
-
-    assert env.abstraction.labels.tolist() != before.tolist()
-    assert_buffer_is_current(model, env.abstraction, soft)
-
-
-def test_a_saved_replay_buffer_is_still_relabelled(tmp_path):
-    env = VecAggregateObservation(DummyVecEnv([Diary]), warmup_steps=0)
-    dqn(env).learn(300).save_replay_buffer(tmp_path / "buffer.pkl")
-    model = dqn(env)
-    model.load_replay_buffer(tmp_path / "buffer.pkl")
-    env.abstraction.set_labels(np.arange(60) % 7)
-
-    model.learn(40)
-
-    assert_buffer_is_current(model, env.abstraction)
-
-
-def test_another_models_buffer_does_not_hold_the_ids():
-    earlier = dqn(VecAggregateObservation(DummyVecEnv([Diary]), warmup_steps=0)).learn(600)
-    later = dqn(VecAggregateObservation(DummyVecEnv([Diary]), warmup_steps=0)).learn(600)
-    by_hand = AggregateObservation(Diary(), warmup_steps=0)
-    play(by_hand, 600)
-
-    assert later.env.abstraction.labels.tolist() == earlier.env.abstraction.labels.tolist()
-    assert by_hand.abstraction.n_groups < 60
-
-
-@pytest.mark.filterwarnings("ignore:The ids are held fixed")
-@pytest.mark.parametrize("kind", ["single", "normalised", "compact"])
-def test_ids_are_held_where_the_buffer_cannot_be_relabelled(kind):
-    wrapper = VecAggregateObservation(DummyVecEnv([Diary]), warmup_steps=100, soft=True)
-    settings = {}
-    if kind == "single":
-        wrapper = AggregateObservation(Diary(), warmup_steps=100)
-    if kind == "compact":
-        settings = {"replay_buffer_kwargs": {"handle_timeout_termination": False}}
-        settings["optimize_memory_usage"] = True
-    env = VecNormalize(wrapper) if kind == "normalised" else wrapper
-    model = dqn(env, **settings).learn(4)
-    before = wrapper.abstraction.labels.clone()
+def test_ids_improve_under_a_replay_buffer_which_keeps_what_the_agent_saw():
+    env = Diary(VecAggregateObservation(DummyVecEnv([small_block_mdp]), warmup_steps=100))
+    model = DQN("MlpPolicy", env, learning_starts=10**6, buffer_size=900, seed=0).learn(4)
+    before = env.abstraction.labels.tolist()
 
     model.learn(800, reset_num_timesteps=False)
 
-    assert wrapper.abstraction.steps == 904
-    assert wrapper.abstraction.labels.tolist() == before.tolist()
-
-
-@pytest.mark.filterwarnings("ignore:The ids are held fixed")
-def test_entries_that_the_user_added_are_never_rewritten():
-    env = VecAggregateObservation(DummyVecEnv([Diary]), warmup_steps=100)
-    model = dqn(env).learn(8)
-    model.replay_buffer.add(ZERO + 59, ZERO + 58, ZERO, ZERO, ZERO, [{}])
-    before = env.abstraction.labels.clone()
-
-    model.learn(600)
-
-    assert model.replay_buffer.observations[8].item() == 59
-    assert env.abstraction.labels.tolist() == before.tolist()
+    assert env.abstraction.labels.tolist() != before
+    stored = model.replay_buffer.observations[:804].ravel()
+    assert stored.tolist() == np.ravel(env.shown[:804]).tolist()
 
 
 @pytest.mark.parametrize("env_id", ["Blackjack-v1", "CartPole-v1"])

@@ -299,42 +299,20 @@ def test_a_copy_made_in_mid_episode_goes_on_alike_and_alone(clone):
     assert counted(twin.abstraction) == counted(env.abstraction)
 
 
-class ReplayMemory:
-    pass
-
-
-class Agent:
-    def __init__(self, memory):
-        self.memory = memory
-
-
-def ids_change(agent, **options):
+def ids_after_play(**options):
     env = AggregateObservation(small_block_mdp(), **options)
     env.warm_up(260, seed=0)
     env.abstraction.set_labels(np.arange(60) % 7)
     env.abstraction.hold_ids = False
     play(env, 600)
     assert env.abstraction.steps == 860
-    return env.abstraction.labels.tolist() != [state % 7 for state in range(60)]
+    return env.abstraction.labels.tolist()
 
 
-@pytest.mark.parametrize("memory", [ReplayMemory, lambda: deque([(0, 1, 0.0, 2)], maxlen=10_000)])
-def test_ids_are_held_while_the_caller_has_a_replay_buffer(memory):
-    with pytest.warns(UserWarning, match="'agent' may store.*online=") as caught:
-        assert not ids_change(memory())
-    assert len(caught) == 1
-    with pytest.warns(UserWarning, match=r"'agent\.memory'"):
-        assert not ids_change(Agent(memory()))
-    assert ids_change(Agent(memory()), online=True)
+def test_ids_follow_the_data_unless_held_whatever_the_caller_holds():
+    given, alone = [state % 7 for state in range(60)], ids_after_play()
+    replay_buffer = deque([(0, 1, 0.0, 2)], maxlen=10_000)
 
-
-def test_ids_follow_the_data_unless_held():
-    assert ids_change(Agent(deque([(1.0, 50)], maxlen=10_000)))
-    assert not ids_change(None, online=False)
-
-
-def test_holding_ids_that_were_never_fitted_is_reported():
-    agent = Agent(ReplayMemory())
-    with pytest.warns(UserWarning, match="no warm-up has fitted"):
-        play(AggregateObservation(small_block_mdp(), warmup_steps=0), 300)
-    del agent
+    assert ids_after_play() == alone != given
+    assert ids_after_play(online=False) == given
+    assert len(replay_buffer) == 1

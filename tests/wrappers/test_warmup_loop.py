@@ -8,7 +8,7 @@ from gymnasium import spaces
 from voi_torch import StateAbstraction
 from voi_torch.wrappers import AggregateObservation, vector
 from voi_torch.wrappers.spaces import make_actions, make_encoder
-from voi_torch.wrappers.warmup import warm_up
+from voi_torch.wrappers.warmup import most_steps, warm_up
 
 
 class Drift(gym.Env):
@@ -145,3 +145,14 @@ def test_a_frozen_abstraction_and_bad_step_counts_are_refused():
         warm_up(Trap(), abstraction, actions, -1)
     with pytest.raises(RuntimeError, match="frozen"):
         warm_up(Trap(), abstraction.eval(), actions, 10)
+
+
+def test_actions_are_held_until_there_is_something_to_aim_for():
+    env = AggregateObservation(gym.make("MountainCar-v0"), warmup_steps=20_000)
+    env.reset(seed=0)
+
+    assert env.abstraction.reduced_mdp().terminations.max() > 0
+
+
+def test_cells_get_a_shorter_limit_than_states_that_can_all_be_tried():
+    assert [most_steps(build(env)[0]) for env in (Drift([]), Trap())] == [100_000, 1_000_000]

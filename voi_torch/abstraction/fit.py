@@ -1,31 +1,21 @@
 """What one refit leaves for the next, and the model that is built from it."""
 
-from dataclasses import dataclass, field, replace
-from enum import IntEnum
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from voi_torch.abstraction.grouping import unit_features
+from voi_torch.abstraction import decoding
+from voi_torch.abstraction.model import Model
 from voi_torch.abstraction.partition import carry
+from voi_torch.abstraction.schedule import LEAST_INTERVAL
 from voi_torch.abstraction.settings import Settings
-from voi_torch.mdp import decoding
+from voi_torch.aggregator import SquaredTerm, VoIAggregator
+from voi_torch.exploration.stopping import Phase
 from voi_torch.mdp.counts import TransitionCounts
-from voi_torch.mdp.experience import Experience
-from voi_torch.mdp.model import Model
+from voi_torch.mdp.experience import Experience, RewardScale
 
-
-class Origin(IntEnum):
-    """What a partition came from. The numbers are saved."""
-
-    NOTHING = 0
-    CONTROL = 1
-    DYNAMICS = 2
-    GIVEN = 3
-    SPREAD = 4
-
-
-def _no_integers() -> np.ndarray:
-    return np.zeros(0, dtype=np.int64)
+#: The mean squared error of the user's features that a decoded class may hide.
+_FEATURE_ERROR = 0.005
 
 
 @dataclass(frozen=True)
@@ -33,82 +23,73 @@ class Fit:
     """The state of the last refit, besides the partition.
 
     Attributes:
-        states: The states seen, to which ``classes``, ``policy``, ``values`` and
-            ``tries`` belong.
+        due: The step from which the next refit is due.
+        states: The states seen, to which ``classes`` and ``values`` belong.
         classes: The last decoding, or nothing if the states are not pooled.
-        rejected: The step at which a decoding was last found useless.
+        undecoded_at: The step at which a decoding was last found useless.
         quiet: How many refits in a row, since the warm-up, found nothing to change.
-        rerouted: How many refits moved states because of an agent's habits.
-        rerouted_at: The step of the last of them.
-        accepted: The loss of the groups that the last search chose.
-        released: Whether an agent may have learned from the ids.
-        served: Whether the ids were made for an agent, or one has been seen to follow them.
-        followed: Whether one followed them in the steps before the last scheduled refit.
     """
 
     version: int = 0
     steps: int = 0
-    n_pairs: int = 0
-    states: np.ndarray = field(default_factory=_no_integers)
-    classes: np.ndarray = field(default_factory=_no_integers)
-    policy: np.ndarray = field(default_factory=_no_integers)
+    due: int = LEAST_INTERVAL
+    phase: Phase = Phase.EXPLORING
+    states: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=np.int64))
+    classes: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=np.int64))
     values: np.ndarray = field(default_factory=lambda: np.zeros(0))
-    tries: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
-    curve: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
-    origin: int = int(Origin.NOTHING)
-    rejected: int = 0
+    undecoded_at: int = 0
     quiet: int = 0
-    rerouted: int = 0
-    rerouted_at: int = 0
-    accepted: float = 0.0
-    released: bool = False
-    served: bool = False
-    followed: bool = False
-    ready: bool = False
-
-    def after(self, model: Model, steps: int) -> "Fit":
-        """Return the next version, with what ``model`` knows."""
-        return replace(
-            self,
-            version=self.version + 1,
-            steps=steps,
-            n_pairs=int((model.experience.tries > 0).sum()),
-            states=model.states,
-            tries=model.experience.tries,
-            classes=_no_integers() if model.decoding is None else model.decoding.classes,
-            policy=model.q_values.argmax(axis=1),
-            values=model.plan.values[model.units],
-        )
 
 
 def build_model(
-    counts: TransitionCounts, settings: Settings, last: Fit
-) -> tuple[Model, np.ndarray | None, int]:
-    """Return the counts' model, the user's features for its units, and the new ``Fit.rejected``."""
+    aggregator: VoIAggregator,
+    counts: TransitionCounts,
+    settings: Settings,
+    last: Fit,
+    refitting: bool = False,
+) -> tuple[Model, int]:
+    """Return the counts' model, and the new ``Fit.undecoded_at``. Only a refit begins to decode."""
     states, experience = counts.experience()
-    if not len(states):
-        return Model(states, experience, settings.discount), None, 0
-    steps, found, rejected = counts.steps, None, last.rejected
+    scale = RewardScale.of(experience)
+    experience = experience.rescaled(scale)
+    steps, found, undecoded_at = counts.steps, None, last.undecoded_at
     seed, settled = settings.seed_at(steps), last.steps == steps
     classes = carry(last.states, last.classes, states, -1) if len(last.classes) else None
-    if classes is not None or (not settled and _should_decode(experience, settings, last, steps)):
+    may_begin = refitting and not settled
+    if classes is not None or (may_begin and _should_decode(experience, settings, last, steps)):
         with_rewards = settings.objective != "dynamics"
-        found = decoding.decode(experience, classes, seed, with_rewards, settled)
+        found = decoding.decode(aggregator.fit, experience, classes, seed, with_rewards, settled)
         if settings.objective != "decode" and not decoding.helps(experience, found):
-            found, rejected = None, steps
+            found, undecoded_at = None, steps
+    kinds = 0 if found is None else _feature_kinds(aggregator, states, settings, seed)
     values = None
     if len(last.values):
         values = carry(last.states, last.values, states, last.values.mean())
-    model = Model(states, experience, settings.discount, found, values)
-    return model, unit_features(model, settings, seed), rejected
+        values = scale.from_values(values, settings.discount)
+    model = Model(states, experience, scale, settings.discount, found, kinds, values)
+    return model, undecoded_at
 
 
 def _should_decode(experience: Experience, settings: Settings, last: Fit, steps: int) -> bool:
     if settings.objective in ("decode", "compress"):
         return settings.objective == "decode"
     # Cells have many successors because they blur their states, not because they repeat them.
-    if settings.cells or steps < last.rejected * (8 if last.ready else 2):
+    if settings.cells or steps < last.undecoded_at * (8 if last.phase is Phase.READY else 2):
         return False
     if settings.objective == "dynamics":
         return experience.branching >= 1.5
     return decoding.could_help(experience)
+
+
+def _feature_kinds(
+    aggregator: VoIAggregator, states: np.ndarray, settings: Settings, seed: int
+) -> np.ndarray | int:
+    """Group the states by the user's features alone, as coarsely as those allow."""
+    if (features := settings.features_of(states)) is None:
+        return 0
+    terms, n_kinds = [SquaredTerm(features)], 1
+    while True:
+        kinds = aggregator.fit(terms, n_kinds, effort=0, seed=seed)
+        if kinds.distortion <= _FEATURE_ERROR or n_kinds == settings.n_ids:
+            return kinds.labels.cpu().numpy()
+        n_kinds = min(max(n_kinds + 1, n_kinds * 3 // 2), settings.n_ids)

@@ -6,26 +6,30 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from voi_torch._runtime import plain_tensors
-from voi_torch.abstraction import saving
-from voi_torch.abstraction.fit import Fit, Origin, build_model
+from voi_torch.abstraction import saving, schedule
+from voi_torch.abstraction.aggregator import OnlineAggregator
+from voi_torch.abstraction.fit import Fit, build_model
+from voi_torch.abstraction.model import Model
 from voi_torch.abstraction.partition import Partition
+from voi_torch.abstraction.reduced import pooled_over_ids, with_rewards
 from voi_torch.abstraction.refit import refit
 from voi_torch.abstraction.report import RefitReport, group_chain
 from voi_torch.abstraction.settings import Settings
+from voi_torch.exploration.explorer import Actor, Explorer
+from voi_torch.exploration.stopping import Phase
 from voi_torch.mdp.counts import TransitionCounts
-from voi_torch.mdp.explorer import Explorer
-from voi_torch.mdp.model import Model
 from voi_torch.mdp.saved import section
 from voi_torch.mdp.steps import read_indices, read_steps
 from voi_torch.mdp.tabular import TabularMDP
 
-_LEAST_INTERVAL = 250
-_MAX_LISTED = 10**8
+_REBUILT = (
+    *("counts", "_settings", "_fit", "_partition", "_table"),
+    *("_actor", "_model", "_hooks", "_guards"),
+)
 
 
 class StateAbstraction(nn.Module):
@@ -34,11 +38,10 @@ class StateAbstraction(nn.Module):
     Feed it steps with :meth:`record` or :meth:`observe`. It refits whenever they have grown by a
     fifth, or less often once refits change nothing, and maps each state to an id below
     :attr:`n_ids`. ``eval()`` freezes it: no counting and no scheduled refits. Before the first
-    refit a state's id is its number modulo ``n_ids``. After it, an unseen state gets the id that
-    best suits the rarely seen ones.
+    refit a state's id is its number modulo ``n_ids``. After it, unseen states share spare ids.
 
     What it learns is kept on the host in int64 and float64, outside the module's buffers.
-    ``to``, ``half`` and the like only choose the device and dtype of results.
+    ``to`` chooses the device of the fits and of results, and ``half`` the dtype of results.
 
     Args:
         n_states: The number of ground states, or an upper limit. Memory follows those seen.
@@ -46,11 +49,12 @@ class StateAbstraction(nn.Module):
         max_groups: The most groups to use.
         encoder: A module that turns observations into ground states, kept for ``state_dict``.
         objective: ``"control"`` decodes hidden states where the data support that, and groups
-            what calls for the same decision. ``"decode"`` always decodes, and keeps the hidden
+            those that share action and value. ``"decode"`` always decodes, and keeps the hidden
             states as the groups if they fit. ``"compress"`` never decodes. ``"dynamics"``
             ignores rewards, and groups states with like futures.
         discount: The discount of the planner.
-        tolerance: The share of the gain over a random policy that grouping may give away.
+        tolerance: The share of the gain over a random policy that may be given away by taking
+            nearly equal actions as equal.
         lag: For ``"dynamics"``, how many steps ahead the futures lie.
         features: A further squared-error term: ``[n_states, d]``, or a function from an array of
             ``k`` states to ``[k, d]``. A distance of 1 weighs as much as a different decision.
@@ -59,6 +63,7 @@ class StateAbstraction(nn.Module):
         seed: Fixes every random choice.
 
     Attributes:
+        aggregator: The :class:`VoIAggregator` whose fits make the groups.
         counts: The :class:`TransitionCounts` of all steps.
         n_ids: ``min(max_groups, n_states)``. Every id is below it.
         hold_ids: While true, refits update the planner but change no state's id.
@@ -69,12 +74,10 @@ class StateAbstraction(nn.Module):
             taken then resumes the warm-up.
     """
 
-    _anchor: Tensor
     _fit: Fit
     _partition: Partition
     _table: dict[int, int]
-    _next_refit: int
-    _explorer: Explorer | None
+    _actor: Actor | None
     _model: tuple[object, Model] | None
 
     def __init__(
@@ -104,9 +107,7 @@ class StateAbstraction(nn.Module):
         self.warmup_unfinished = False
         self._hooks: OrderedDict[int, Callable[[RefitReport], Any]] = OrderedDict()
         self._guards: OrderedDict[int, Callable[[], bool]] = OrderedDict()
-        with plain_tensors():
-            anchor = torch.empty(0, dtype=torch.float32, device="cpu")
-        self.register_buffer("_anchor", anchor, persistent=False)
+        self.aggregator = OnlineAggregator(self.n_states, self.n_ids)
         self._install(Fit(), Partition.hard(self.n_states, self.n_ids))
 
     def extra_repr(self) -> str:
@@ -129,9 +130,9 @@ class StateAbstraction(nn.Module):
         """Count one step given as scalars, and refit if that is due. Bad input changes nothing."""
         if self.training:
             steps = self.counts.record(state, action, reward, next_state, terminated, truncated)
-            if self._explorer is not None:
+            if self._actor is not None:
                 self._teach(state, action, reward, next_state, terminated)
-            if steps >= self._next_refit and self.auto_refit:
+            if steps >= self._fit.due and self.auto_refit:
                 self._refit(scheduled=True)
 
     def observe(
@@ -173,28 +174,23 @@ class StateAbstraction(nn.Module):
     def record_steps(self, batch: np.ndarray) -> None:
         """Do :meth:`record_batch` for an array of ``STEP`` that is already checked."""
         if self.training:
-            # A refit costs as much as some hundred steps of a wide native environment.
-            calls = max(_LEAST_INTERVAL, min(6 * len(batch), 2000)) * self._fit.ready
-            self._count(batch, calls * len(batch))
+            least = schedule.least_batch_interval(self._fit.steps, len(batch))
+            self._count(batch, 0 if self._actor is not None and not self.warmed_up else least)
 
     def _count(self, batch: np.ndarray, least_interval: int) -> None:
         steps = self.counts.add_steps(batch)
-        if (
-            steps >= self._next_refit
-            and self.auto_refit
-            and steps >= self._fit.steps + least_interval
-        ):
-            self._refit(scheduled=True)
-        elif self._explorer is not None:
+        if self._actor is not None:
             for state, action, successor, reward, ended, _ in batch.tolist():
-                self._explorer.learn(state, action, reward, successor, ended)
+                self._actor.learn(state, action, reward, successor, ended)
+        if self.auto_refit and steps >= max(self._fit.due, self._fit.steps + least_interval):
+            self._refit(scheduled=True)
 
     def _teach(self, *step: Any) -> None:
-        assert self._explorer is not None
+        assert self._actor is not None
         state, action, reward, successor, ended = (
             x.item() if hasattr(x, "item") else x for x in step
         )
-        self._explorer.learn(int(state), int(action), reward, int(successor), ended)
+        self._actor.learn(int(state), int(action), reward, int(successor), ended)
 
     # Looking up
 
@@ -205,8 +201,8 @@ class StateAbstraction(nn.Module):
         except (KeyError, TypeError):
             if type(state) is not int or not 0 <= state < self.n_states:
                 return self.ids_of(state).item()
-            default = self._partition.default
-            return state % self.n_ids if default < 0 else default
+            spare = self._partition.spare
+            return spare.item(state % len(spare))
 
     def ids_of(self, states: Any) -> np.ndarray:
         """Return the ids of an array of states, as int64 NumPy array of the same shape."""
@@ -221,31 +217,37 @@ class StateAbstraction(nn.Module):
 
     def forward(self, states: Any) -> Tensor:
         """Return the states' soft assignments, ``[..., n_ids]``, on their device. Never learns."""
-        device = states.device if isinstance(states, Tensor) else self._anchor.device
-        return torch.from_numpy(self.psi_of(states)).to(device, self._anchor.dtype)
+        return self.aggregator(states)
 
     @property
     def labels(self) -> Tensor:
         """The id of every ground state, ``[n_states]``."""
-        return self._tensor(self._partition.ids_of(self._everyone()))
+        return self.aggregator.labels
 
     @property
     def psi(self) -> Tensor:
         """The soft assignments of every ground state, ``[n_states, n_ids]``."""
-        return self.forward(self._everyone())
+        return self.aggregator.psi
+
+    @property
+    def theta(self) -> Tensor:
+        """Each id's centre in the terms of the last fit, ``[n_ids, columns]``."""
+        return self.aggregator.theta
 
     @property
     def phi(self) -> Tensor:
         """The chain between ids under the actions taken so far, ``[n_ids, n_ids]``."""
         states, experience = self.counts.experience()
-        return self._tensor(group_chain(experience, self._partition.ids_of(states), self.n_ids))
+        return self.aggregator.tensor(
+            group_chain(experience, self._partition.ids_of(states), self.n_ids)
+        )
 
     @property
     def classes(self) -> Tensor:
         """The hidden state decoded for each ground state, or -1 if none, ``[n_states]``."""
-        classes = np.full_like(self._everyone(), -1)
+        classes = np.full_like(self.aggregator.all_states(), -1)
         classes[self._fit.states[: len(self._fit.classes)]] = self._fit.classes
-        return self._tensor(classes)
+        return self.aggregator.tensor(classes)
 
     @property
     def n_groups(self) -> int:
@@ -282,25 +284,32 @@ class StateAbstraction(nn.Module):
         They rest on every step so far, so the first call after new steps plans anew. An untried
         action is never the best. An unseen state has the mean values of rarely seen ones.
         """
-        states = self._everyone() if states is None else states
+        states = self.aggregator.all_states() if states is None else states
         states = read_indices(states, "state", self.n_states)
         with plain_tensors():
-            return self._tensor(self._current_model().q_values_of(states))
+            return self.aggregator.tensor(self._current_model().q_values_of(states))
 
-    def reduced_mdp(self) -> TabularMDP:
-        """Return the model of all steps so far over the ``n_ids`` ids. Unused ids terminate."""
-        with plain_tensors():
-            model = self._current_model()
-            ids = self._partition.ids_of(model.states)
-            for_control = self._fit.origin in (Origin.CONTROL, Origin.SPREAD) and self.steps
-            mdp = model.reduced(ids, self.n_ids, self._partition.actions if for_control else None)
-        mdp.device = self._anchor.device
+    def reduced_mdp(self, rewards: Any = None) -> TabularMDP:
+        """Return the model of all steps so far, pooled over the ``n_ids`` ids.
+
+        Args:
+            rewards: Replaces the rewards seen. A table over the ground states, ``[n_states]`` or
+                ``[n_states, n_actions]``, or a function of arrays of states, actions and next
+                states.
+        """
+        states, experience = self.counts.experience()
+        if rewards is not None:
+            experience = with_rewards(experience, states, rewards, self.n_states)
+        mdp = pooled_over_ids(experience, states, self._partition).to_mdp(self.discount)
+        mdp.device = self.aggregator.device
         return mdp
 
     def policy(self, states: Any = None) -> Tensor:
         """Return the reduced MDP's optimal action in each of ``states``, by default all."""
         actions = self.reduced_mdp().solve(self.discount).policy
-        return actions[self.labels if states is None else self._tensor(self.ids_of(states))]
+        return actions[
+            self.labels if states is None else self.aggregator.tensor(self.ids_of(states))
+        ]
 
     def explore(self, state: int) -> int:
         """Return an action that heads for what is untried or, failing that, for reward.
@@ -309,21 +318,22 @@ class StateAbstraction(nn.Module):
         """
         if type(state) is not int or not 0 <= state < self.n_states:
             state = read_indices(state, "state", self.n_states).item()
-        if self._explorer is None:
+        actor = self._actor
+        if actor is None or (isinstance(actor, Explorer) and actor.stale):
             with plain_tensors():
-                # The spread of a cell's outcomes never shrinks, so it earns no bonus.
-                settings = self._current_settings()
-                seed, curious = settings.seed_at(self.steps), not settings.cells
-                self._explorer = self._current_model().explorer(seed, curious)
-        elif self._explorer.stale:
-            states, experience = self.counts.experience()
-            self._explorer = self._explorer.planned(states, experience)
-        return self._explorer.act(state)
+                model, seed = self._current_model(), self._settings.seed_at(self.steps)
+                if self._fit.phase is Phase.CHECKING:
+                    actor = self._actor = model.trial(seed)
+                else:
+                    actor = self._actor = model.explorer(
+                        seed, self.objective != "dynamics", self._settings.cells
+                    )
+        return actor.act(state)
 
     @property
     def warmed_up(self) -> bool:
-        """Whether a refit has found the groups fit for an agent, or further exploring futile."""
-        return self._fit.ready
+        """Whether the plan has passed its check in real episodes, or exploring on is futile."""
+        return self._fit.phase is Phase.READY
 
     def _current_settings(self) -> Settings:
         self._settings.cells = getattr(self.encoder, "continuous", False)
@@ -331,27 +341,17 @@ class StateAbstraction(nn.Module):
 
     def _current_model(self) -> Model:
         if self._model is None or self._model[0] is not self.counts.token():
-            model = build_model(self.counts, self._current_settings(), self._fit)[0]
+            settings = self._current_settings()
+            model, _ = build_model(self.aggregator, self.counts, settings, self._fit)
             self._model = self.counts.token(), model
         return self._model[1]
-
-    def _everyone(self) -> np.ndarray:
-        if self.n_states > _MAX_LISTED:
-            raise ValueError(
-                f"A table of all {self.n_states:,} states is too large. Ask for those you need, "
-                "with ids_of(states), psi_of(states), q_values(states) or policy(states)."
-            )
-        return np.arange(self.n_states)
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.asarray(array)).to(self._anchor.device)
 
     # Refitting
 
     @property
     def refit_due(self) -> bool:
         """Whether the schedule asks for a refit."""
-        return self.steps >= self._next_refit
+        return self.steps >= self._fit.due
 
     def refit(self) -> RefitReport | None:
         """Refit now, whatever the schedule and the guards say. With no steps, do nothing.
@@ -364,18 +364,14 @@ class StateAbstraction(nn.Module):
         hold = self.hold_ids or (
             scheduled and not all(ask() for ask in list(self._guards.values()))
         )
+        settings = self._current_settings()
         with plain_tensors():
             model, fit, partition, report = refit(
-                self.counts,
-                self._current_settings(),
-                self._fit,
-                self._partition,
-                hold=hold,
-                exploring=self._explorer is not None,
-                scheduled=scheduled,
-                thorough=self.thorough,
+                self.aggregator, self.counts, settings, self._fit, self._actor, hold, self.thorough
             )
-        self._install(fit, partition, _model=(self.counts.token(), model.restarted(fit.values)))
+        # Plan on as a run that was loaded at this point would.
+        model = model.restarted(model.scale.from_values(fit.values, self.discount))
+        self._install(fit, partition, _model=(self.counts.token(), model))
         for hook in list(self._hooks.values()):
             hook(report)
         return report
@@ -387,9 +383,7 @@ class StateAbstraction(nn.Module):
             raise ValueError(
                 f"labels has shape {labels.shape}. Pass one id a state: ({self.n_states},)."
             )
-        fit = replace(
-            self._fit, version=self.version + 1, origin=int(Origin.GIVEN), released=True, ready=True
-        )
+        fit = replace(self._fit, version=self.version + 1, phase=Phase.READY)
         self._install(
             fit,
             Partition.hard(self.n_states, self.n_ids, labels),
@@ -416,17 +410,14 @@ class StateAbstraction(nn.Module):
         return handle
 
     def _install(self, fit: Fit, partition: Partition, **more: Any) -> None:
-        interval = fit.steps * min(2 ** min(fit.quiet, 4), 10) // 5
-        if self.counts.forgetting is not None:
-            interval = min(interval, int(0.2 / (1 - self.counts.forgetting)))
-        # One call, so that an interrupt finds either the old state or the new.
+        # No Python code runs in between, so an interrupt finds either the old state or the new.
+        table, self.aggregator.__dict__["partition"] = partition.table, partition
         vars(self).update(
             {
                 "_fit": fit,
                 "_partition": partition,
-                "_table": partition.table,
-                "_next_refit": fit.steps + max(interval, _LEAST_INTERVAL),
-                "_explorer": None,
+                "_table": table,
+                "_actor": None,
                 "_model": None,
                 **more,
             }
@@ -435,15 +426,44 @@ class StateAbstraction(nn.Module):
     # Saving
 
     def __getstate__(self) -> dict[str, Any]:
-        dropped: dict[str, Any] = {
-            "_hooks": OrderedDict(),
-            "_guards": OrderedDict(),
-            "_model": None,
+        """Pickle and copy what was learned as the versioned state, which later releases read."""
+        s, state = self._settings, super().__getstate__()
+        for name in _REBUILT:
+            del state[name]
+        state["_modules"] = {**self._modules, "aggregator": None}
+        arguments = {
+            "n_states": self.n_states,
+            "n_actions": self.n_actions,
+            "max_groups": self.max_groups,
+            "objective": s.objective,
+            "discount": s.discount,
+            "tolerance": s.tolerance,
+            "lag": s.lag,
+            "features": s.features,
+            "forgetting": self.counts.forgetting,
         }
-        return {**super().__getstate__(), **dropped}
+        saved, like = saving.save(self._learned(), s), self.aggregator.psi_like
+        return {"arguments": arguments, "saved": saved, "like": like, "module": state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "saved" not in state:
+            raise ValueError(
+                "This pickle is from voi-torch 0.1. Load it with that release, save it with "
+                "voi_torch.checkpoint.save, and load the checkpoint with this one."
+            )
+        fresh = StateAbstraction(**state["arguments"])
+        super().__setstate__({name: vars(fresh)[name] for name in _REBUILT} | state["module"])
+        self.aggregator = fresh.aggregator.to(state["like"]).train(self.training)
+        self._restore(saving.load(saving.current(state["saved"]), self._settings, self.counts))
+
+    def _restore(self, learned: saving.Learned) -> None:
+        self.counts.adopt(learned.counts)
+        self._settings.seed, self.warmup_unfinished = learned.seed, learned.warmup_unfinished
+        more = {"_actor": learned.actor, "hold_ids": learned.hold_ids}
+        self._install(learned.fit, learned.partition, **more)
 
     def _learned(self) -> saving.Learned:
-        parts = self.counts, self._fit, self._partition, self._explorer
+        parts = self.counts, self._fit, self._partition, self._actor
         return saving.Learned(*parts, self.hold_ids, self._settings.seed, self.warmup_unfinished)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -463,19 +483,16 @@ class StateAbstraction(nn.Module):
         others: list[str] = []
         report = (missing_keys, others, error_msgs)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *report)
-        saved = section(state_dict, prefix)
-        if not saved:  # An error only if the caller is strict.
+        if not (saved := section(state_dict, prefix)):  # An error only if the caller is strict.
             missing_keys.append(prefix + "format")
             return
         # PyTorch loads what it can and reports afterwards, so everything is tried first.
         try:
-            learned = saving.load(saved, self._settings, self.counts)
+            current = saving.current(saved)
+            learned = saving.load(current, self._settings, self.counts)
             saving.try_encoder(self.encoder, section(saved, "encoder."))
         except (ValueError, TypeError, IndexError, RuntimeError) as error:
             raise saving.MismatchError(str(error)) from error
-        mine = saving.names(self._settings)
-        unexpected_keys.extend(key for key in others if key[len(prefix) :] not in mine)
-        self.counts.adopt(learned.counts)
-        self._settings.seed, self.warmup_unfinished = learned.seed, learned.warmup_unfinished
-        more = {"_explorer": learned.explorer, "hold_ids": learned.hold_ids}
-        self._install(learned.fit, learned.partition, **more)
+        unexpected_keys.extend(key for key in others if "." in key[len(prefix) :])
+        unexpected_keys.extend(prefix + name for name in saving.unexpected(current))
+        self._restore(learned)

@@ -1,14 +1,21 @@
 """What a refit tells its hooks."""
 
+import time
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from voi_torch.abstraction.ids import unit_ids
+from voi_torch.abstraction.model import Model
 from voi_torch.abstraction.partition import Partition, overlap
+from voi_torch.aggregator import Aggregation
 from voi_torch.mdp.experience import Experience
+
+_CURVE_LEVELS = 8
 
 
 def group_chain(experience: Experience, ids: np.ndarray, n_ids: int) -> np.ndarray:
@@ -32,31 +39,69 @@ class RefitReport:
             the model's gain over the floor that acting on ids gives away; and ``n_classes``, the
             hidden states decoded, or 0.
         overlap: The share of visits that went from each old id to each new one, ``[m, m]``.
-        curve: For each level of the last search, its groups, information, distortion and value
-            loss, ``[levels, 4]``.
     """
 
     version: int
     steps: int
     metrics: dict[str, float]
     overlap: Tensor
-    curve: Tensor
-    _states: np.ndarray
-    _experience: Experience
+    _model: Model
+    _result: Aggregation
     _partition: Partition
+
+    @classmethod
+    def of(
+        cls,
+        version: int,
+        steps: int,
+        model: Model,
+        result: Aggregation,
+        old: Partition,
+        new: Partition,
+        started: float,
+    ) -> Self:
+        """Measure a refit that began at the performance counter ``started``."""
+        ids, pooled, plan = new.ids_of(model.states), model.pooled, model.plan
+        shared = overlap(old.ids_of(model.states), ids, model.experience.visits, (new.n_ids,) * 2)
+        shares = shared.sum(axis=0)[shared.any(axis=0)]
+        left = pooled.visits > 0
+        metrics = {
+            "n_groups": new.n_groups,
+            "distortion": float(result.distortion),
+            "information": abs(float(shares @ np.log(shares))),
+            "beta": min(new.beta, 2e6),
+            "churn": max(float(shared.sum() - shared.trace()), 0.0),
+            "coverage": float((pooled.tries[left] > 0).mean()),
+            "value_loss": plan.loss(plan.reduced_policy(unit_ids(model, ids, new.n_ids))),
+            "n_classes": 0 if model.decoding is None else pooled.n_states,
+            "refit_seconds": time.perf_counter() - started,
+        }
+        return cls(version, steps, metrics, torch.from_numpy(shared), model, result, new)
 
     def __repr__(self) -> str:
         return f"RefitReport(version={self.version}, steps={self.steps}, metrics={self.metrics})"
 
+    @cached_property
+    def curve(self) -> Tensor:
+        """Groups, information, distortion and value loss as the groups merge, ``[levels, 4]``."""
+        path, plan, left = self._result.path, self._model.plan, self._model.pooled.visits > 0
+        spare, rows = self._partition.n_groups - len(path), []
+        for size in np.unique(np.geomspace(1, len(path), _CURVE_LEVELS).round().astype(int)):
+            level, labels = path[size - 1], np.full(len(left), size)
+            labels[left] = level.labels.cpu().numpy()
+            loss = plan.loss(plan.reduced_policy(labels))
+            rows.append((size + spare, float(level.information), float(level.distortion), loss))
+        return torch.from_numpy(np.array(rows))
+
     @property
     def states(self) -> Tensor:
         """The ground states seen, ``[k]``."""
-        return torch.from_numpy(self._states.copy())
+        return torch.from_numpy(self._model.states.copy())
 
     @property
     def psi(self) -> Tensor:
         """The soft assignments of ``states``, ``[k, m]``."""
-        return torch.from_numpy(self._partition.psi_of(self._states))
+        return torch.from_numpy(self._partition.psi_of(self._model.states))
 
     @property
     def group_sizes(self) -> Tensor:
@@ -66,8 +111,9 @@ class RefitReport:
     @property
     def phi(self) -> Tensor:
         """The chain between ids under the actions taken, ``[m, m]``."""
-        return torch.from_numpy(group_chain(self._experience, self._ids, self._partition.n_ids))
+        experience, n_ids = self._model.experience, self._partition.n_ids
+        return torch.from_numpy(group_chain(experience, self._ids, n_ids))
 
     @cached_property
     def _ids(self) -> np.ndarray:
-        return self._partition.ids_of(self._states)
+        return self._partition.ids_of(self._model.states)

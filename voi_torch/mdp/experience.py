@@ -1,7 +1,9 @@
 """Weighted steps between densely numbered states, and the model that they estimate."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,6 +42,48 @@ def find(known: np.ndarray, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]
         return np.zeros_like(states), np.zeros(states.shape, dtype=bool)
     places = known.searchsorted(states).clip(max=len(known) - 1)
     return places, known[places] == states
+
+
+class RewardScale(NamedTuple):
+    """Units in which the rewards seen span 1, so that no result depends on their offset or scale.
+
+    Attributes:
+        low: The lowest reward seen, and ``high`` the highest. The end of an episode pays 0 for
+            ever, so where episodes end, 0 is among the rewards and there is no offset.
+    """
+
+    offset: float
+    unit: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, experience: "Experience") -> "RewardScale":
+        if not len(experience.weights):
+            return cls(0.0, 1.0, math.inf, -math.inf)
+        low, high = experience.reward_range
+        if experience.ended.any():
+            return cls(0.0, max(high, 0) - min(low, 0) or 1.0, min(low, 0), max(high, 0))
+        # Means of one constant reward can differ by rounding.
+        varies = high - low > 1e-12 * abs(low)
+        return cls(low, high - low if varies else math.inf, low, high if varies else low)
+
+    @classmethod
+    def ignoring(cls) -> "RewardScale":
+        """Return the units in which every reward is 0."""
+        return cls(0.0, math.inf, -math.inf, math.inf)
+
+    def covers(self, reward: float, ended: bool) -> bool:
+        """Say whether these units still suit, after a step."""
+        slack = self.high - self.low + 1e-9 * abs(reward)
+        return self.low - slack <= reward <= self.high + slack and not (ended and self.offset)
+
+    def to_values(self, values: np.ndarray, discount: float) -> np.ndarray:
+        """Return values in the units of the rewards themselves."""
+        return values * (self.unit if self.unit < math.inf else 1.0) + self.offset / (1 - discount)
+
+    def from_values(self, values: np.ndarray, discount: float) -> np.ndarray:
+        return (values - self.offset / (1 - discount)) / self.unit
 
 
 @dataclass(frozen=True)
@@ -126,36 +170,48 @@ class Experience:
             (n[repeated].sum() + 1) / ((agreements[repeated] / (n[repeated] - 1)).sum() + 1)
         )
 
-    def evened(self, weights: np.ndarray) -> np.ndarray:
-        """Return the scale ``[n, A]`` that gives every tried action its state's weight ``[n]``.
+    @cached_property
+    def n_singletons(self) -> int:
+        """The number of states that were left only once."""
+        return int(((self.visits > 0) & (self.visits < 1.5)).sum())
 
-        Without it, a group's actions would be judged in different states: those that tried them.
-        """
-        return weights[:, None] / np.where(self.tries > 0, self.tries, 1)
+    @cached_property
+    def rarity(self) -> np.ndarray:
+        """How much each state has to say about those not yet seen, ``[n]``."""
+        return (self.visits + 1) ** -2.0
 
-    def return_variances(self, values: np.ndarray, discount: float) -> np.ndarray:
-        """Return the variance of reward plus discounted next value within each pair, ``[n, A]``."""
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """Whether each state was seen only at the end of an episode, ``[n]``."""
+        reached = np.bincount(self.successors, ~self.ended, self.n_states)
+        return (self.visits == 0) & (reached == 0)
+
+    def rescaled(self, scale: RewardScale) -> "Experience":
+        """Return the same steps with their rewards in other units."""
+        weights, rewards, squares = self.sums
+        means = rewards / weights
+        variances = squares / weights - means**2
+        variances[variances < 1e-12 * means**2] = 0  # No more than rounding.
+        means = (means - scale.offset) / scale.unit
+        squares = variances / scale.unit / scale.unit + means**2
+        return replace(self, sums=np.stack([weights, weights * means, weights * squares]))
+
+    def return_variance(self, values: np.ndarray, discount: float) -> float:
+        """Return the variance of reward plus discounted next value among the steps of a pair."""
         weights, rewards, squares = self.sums
         future = discount * values.take(self.successors) * ~self.ended
         returns = rewards + weights * future
         second = self.pair_means(squares + future * (rewards + returns))
-        return (second - self.pair_means(returns) ** 2).clip(min=0)
+        scatter = (self.tries * (second - self.pair_means(returns) ** 2).clip(min=0)).sum()
+        return float(scatter / max((self.tries - 1).clip(min=0).sum(), 1))
 
-    def pooled(
-        self, labels: np.ndarray, n_groups: int, scale: np.ndarray | None = None
-    ) -> "Experience":
-        """Return the experience of groups of states.
-
-        Args:
-            labels: The group of each state, ``[n]``.
-            scale: How much a step of each pair counts, ``[n, A]``. By default 1.
-        """
-        sums = self.sums if scale is None else self.sums * scale.take(self.pairs)
+    def pooled(self, labels: np.ndarray, n_groups: int) -> "Experience":
+        """Return the experience of groups of states, given the group of each, ``[n]``."""
         pairs = labels.take(self.sources) * self.n_actions + self.actions
         keys = (pairs * n_groups + labels.take(self.successors)) * 2 + self.ended
         keys, places = number_distinct(keys, n_groups**2 * self.n_actions * 2)
         pairs, successors = np.divmod(keys >> 1, n_groups)
-        totals = np.array([np.bincount(places, row, len(keys)) for row in sums], dtype=np.float64)
+        totals = np.array([np.bincount(places, row, len(keys)) for row in self.sums], np.float64)
         starts = np.bincount(labels, self.starts, n_groups)
         return Experience(self.n_actions, pairs, successors, keys & 1 == 1, totals, starts)
 

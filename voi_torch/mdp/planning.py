@@ -6,10 +6,11 @@ import numpy as np
 
 from voi_torch.chains.linear import Csr, entry_rows
 from voi_torch.mdp.bellman import evaluate_chain, optimal_q_values
-from voi_torch.mdp.experience import Experience
+from voi_torch.mdp.experience import Experience, number_distinct
 
 _TOLERANCE = 1e-5
-AGENT_EPSILON = 0.3
+#: The share of random actions under which ``Plan.occupancy`` is taken.
+_EPSILON = 0.3
 
 
 def solve(
@@ -45,67 +46,71 @@ class Plan:
         return float(self.experience.initial @ self.values)
 
     @cached_property
-    def idle_value(self) -> float:
-        """The return of earning the median reward for ever."""
-        return float(np.median(self.rewards[self.experience.tries > 0])) / (1 - self.discount)
-
-    @cached_property
     def stake(self) -> float:
         """How much better the optimal return is than the floor, or 0 if choices do not matter.
 
-        The floor is the return of choosing at random among the actions tried or, if the median
-        reward is negative and this lies in between, that reward for ever.
+        The floor is the return of choosing at random among the actions tried or, if this lies in
+        between, that of earning the median reward for ever.
         """
-        policy = self._spread
+        policy = self._uniform
         values = self._evaluate(self._chain(policy), (policy * self.rewards).sum(axis=1), 1e-3)
         floor = float(self.experience.initial @ values)
         if self.optimum - floor <= 3e-3 * abs(floor):
             return 0.0
-        if floor < self.idle_value < min(0, self.optimum) and not self.idles:
-            floor = self.idle_value
+        if floor < self._idle_value < self.optimum and not self.idles:
+            floor = self._idle_value
         return self.optimum - floor
 
     @property
     def idles(self) -> bool:
         """Whether the plan only avoids harm, as it does until a goal has been found."""
-        return bool(self._is_idle(self.optimum))
+        return bool(abs(self.optimum - self._idle_value) <= self.precision)
 
-    @property
-    def stranded(self) -> float:
-        """The share of states from which the plan only avoids harm."""
-        return float(self._is_idle(self.values[self.experience.visits > 0]).mean())
+    @cached_property
+    def precision(self) -> float:
+        """The difference below which two values count as equal."""
+        return float(10 * _TOLERANCE * np.abs(self.values).max())
 
-    def _is_idle(self, values: float | np.ndarray) -> np.ndarray:
-        rounding = 10 * _TOLERANCE * np.abs(self.values).max()
-        return np.abs(values - self.idle_value) <= rounding - 0.05 * self.idle_value
+    def pick(self, table: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Return each state's entry of ``table``, ``[n, A]``, for its action."""
+        return table.take(self._first + actions)
+
+    def reduced_policy(self, labels: np.ndarray) -> np.ndarray:
+        """Return the policy of the model that is pooled over these groups, for each state."""
+        used, labels = number_distinct(labels, int(labels.max()) + 1)
+        if len(used) == len(labels):
+            return self.policy
+        start = np.bincount(labels, self.values) / np.bincount(labels)
+        return Plan(self.experience.pooled(labels, len(used)), self.discount, start).policy[labels]
 
     def loss(self, policy: np.ndarray) -> float:
-        """Return the share of the stake lost by actions ``[n]`` or their chances ``[n, A]``."""
-        if policy.ndim == 1:
-            pairs = self._first + policy
-            chain, regrets = self.transitions.take(pairs), self.values - self.q_values.take(pairs)
-        else:
-            chain, regrets = self._chain(policy), self.values - (policy * self.q_values).sum(axis=1)
+        """Return the share of the stake that the actions ``[n]`` give away."""
+        pairs = self._first + policy
+        regrets = self.values - self.q_values.take(pairs)
         if not self.stake or not regrets.any():
             return 0.0
-        losses = self._evaluate(chain, regrets, 1e-3)
+        losses = self._evaluate(self.transitions.take(pairs), regrets, 1e-3)
         return max(float(self.experience.initial @ losses / self.stake), 0.0)
 
     @cached_property
     def occupancy(self) -> np.ndarray:
-        """Where an agent that mostly follows the plan spends its time, ``[n]``.
+        """Where a policy that mostly follows the plan spends its time, ``[n]``.
 
         Every state that was left has some weight, and no other has any.
         """
         e = self.experience
-        policy = AGENT_EPSILON * self._spread
-        policy.ravel()[self._first + self.policy] += 1 - AGENT_EPSILON
+        policy = _EPSILON * self._uniform
+        policy.ravel()[self._first + self.policy] += 1 - _EPSILON
         backward = self._chain(policy).to_scipy().T.tocsr()
         times = self._evaluate(Csr.of(backward), e.initial, 1e-2).clip(min=0) * (e.visits > 0)
         return 0.9 * times / times.sum() + 0.1 * e.visits / e.visits.sum()
 
     @cached_property
-    def _spread(self) -> np.ndarray:
+    def _idle_value(self) -> float:
+        return float(np.median(self.rewards[self.experience.tries > 0])) / (1 - self.discount)
+
+    @cached_property
+    def _uniform(self) -> np.ndarray:
         """The policy that is uniform over the actions tried."""
         allowed = (self.experience.tries > 0) | (self.experience.visits == 0)[:, None]
         return allowed / allowed.sum(axis=1, keepdims=True)

@@ -7,11 +7,10 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from voi_torch.chains.linear import Csr
 from voi_torch.chains.states import read_count, read_states, to_numpy
 from voi_torch.chains.validation import MAX_STATES
 from voi_torch.mdp import tables
-from voi_torch.mdp.bellman import Matrix, evaluate_chain, optimal_q_values
+from voi_torch.mdp.bellman import evaluate_chain, optimal_q_values
 
 # Nearer to 1, rounding in the values hides the differences between actions.
 _MAX_DISCOUNT = 0.9999999
@@ -147,7 +146,7 @@ class TabularMDP:
             if values.shape != (self.n_states,) or not np.isfinite(values).all():
                 raise ValueError(f"values must be {self.n_states} finite numbers, one a state.")
         q = optimal_q_values(
-            _kernel(self.matrix), self._rewards, discount, self._terminates, values, tolerance
+            self.matrix, self._rewards, discount, self._terminates, values, tolerance
         )
         policy = q.argmax(axis=1)
         return Solution(
@@ -159,16 +158,15 @@ class TabularMDP:
         discount = _read_discount(discount)
         policy = tables.read_policy(policy, self.n_states, self.n_actions)
         if policy.ndim == 1:
-            pairs, matrix = self._pairs(policy), _kernel(self.matrix)
-            chain = matrix.take(pairs) if isinstance(matrix, Csr) else matrix[pairs]
-            rewards = self._rewards.take(pairs)
+            pairs = self._pairs(policy)
+            chain, rewards = self.matrix[pairs], self._rewards.take(pairs)
         else:
             pairs = np.flatnonzero(policy)
             mix = sp.csr_array(
                 (policy.take(pairs), (pairs // self.n_actions, pairs)),
                 shape=(self.n_states, policy.size),
             )
-            chain, rewards = _kernel(mix @ self.matrix), mix @ self._rewards.ravel()
+            chain, rewards = mix @ self.matrix, mix @ self._rewards.ravel()
         if not (available := np.isfinite(rewards)).all():
             raise ValueError(
                 f"In state {available.argmin()} the policy takes an action that is not available "
@@ -234,10 +232,6 @@ class TabularMDP:
     def _pairs(self, actions: np.ndarray) -> np.ndarray:
         """Return the row of ``matrix`` that each state's action selects."""
         return np.arange(0, self._rewards.size, self.n_actions) + actions
-
-
-def _kernel(matrix: tables.Table) -> Matrix:
-    return matrix if isinstance(matrix, np.ndarray) else Csr.of(matrix)
 
 
 def _read_discount(discount: float) -> float:

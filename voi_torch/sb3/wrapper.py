@@ -9,7 +9,6 @@ from typing import Any, Unpack
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from voi_torch.sb3.replay import ReplayRelabeller
 from voi_torch.wrappers.batched import BatchedCore, Departure
 from voi_torch.wrappers.core import GROUND_STATE, Options
 from voi_torch.wrappers.warmup import VectorStep
@@ -19,17 +18,14 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
     """Replace the observations of a ``VecEnv`` by group ids from one shared abstraction.
 
     It takes the options of :class:`voi_torch.wrappers.AggregateObservation`.
-    ``terminal_observation`` is mapped too. An off-policy agent's replay buffer is relabelled after
-    every refit; where that cannot be done, the ids are held fixed.
+    ``terminal_observation`` is mapped too.
 
     Example:
         >>> env = VecAggregateObservation(make_vec_env("Taxi-v4", n_envs=8))
         >>> model = DQN("MlpPolicy", env).learn(50_000)
     """
 
-    _relabeller: ReplayRelabeller | None = None
     _departure: Departure | None = None
-    _origins: np.ndarray | None = None
 
     def __init__(
         self, venv: VecEnv, max_groups: int | None = None, **options: Unpack[Options]
@@ -46,13 +42,11 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
 
     def reset(self) -> np.ndarray:
         """Restart all environments, after the warm-up if there are no groups yet."""
-        self._relabeller = ReplayRelabeller.of_caller(self) or self._relabeller
         self._start(self.unwrapped._seeds, None)
         self._states = None
         return self._see_reset(self.venv.reset())[0]
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._origins = self._states
         self._departure = self._before_step(actions)
         self.venv.step_async(actions)
 
@@ -68,8 +62,6 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
         if ended := list(step.finals):
             for i, final in zip(ended, self._emit(successors[ended]), strict=True):
                 infos[i]["terminal_observation"] = final
-        if self._relabeller is not None and self._origins is not None:
-            self._relabeller.follow(self._origins, successors, self.abstraction.version, self._emit)
         return emitted, rewards, dones, infos
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
@@ -89,26 +81,23 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         del state["class_attributes"]  # Stable-Baselines3 fills it with unpicklable descriptors.
-        state.pop("_relabeller", None)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.class_attributes = dict(inspect.getmembers(type(self)))
         super().__setstate__(state)
 
-    def _follows_relabelling(self, buffer: Any) -> bool:
-        return self._relabeller is not None and self._relabeller.covers(buffer)
-
     @contextmanager
     def _source(self, options: Any) -> Iterator["_WarmupSource"]:
         # A VecEnv uses its seeds and options at the next reset only, which belongs to the agent.
-        base = self.unwrapped
-        pending = list(base._seeds), copy.deepcopy(base._options)
+        seed, options = self.unwrapped._seeds[0], copy.deepcopy(self.unwrapped._options)
         self._states = None
         try:
             yield _WarmupSource(self.venv)
         finally:
-            base._seeds, base._options = pending
+            if seed is not None:
+                self.venv.seed(seed)
+            self.venv.set_options(options)
 
 
 class _WarmupSource:

@@ -1,4 +1,4 @@
-"""What the three wrappers share: options, warm-up, freezing, logging and the replay guard."""
+"""What the three wrappers share: options, warm-up, freezing and logging."""
 
 import inspect
 import os
@@ -66,7 +66,7 @@ class WrapperCore:
         warmup_steps: int | None = None,
         progress: bool | None = None,
         soft: bool = False,
-        online: bool | None = None,
+        online: bool | None = True,
         frozen: bool = False,
         logdir: str | os.PathLike[str] | None = None,
         writer: Any = None,
@@ -90,7 +90,7 @@ class WrapperCore:
             _check_settings(abstraction, max_groups, self._actions.n_actions, settings)
             _give_encoder(abstraction, observation_space, encoder, max_states, seed)
         self._warmup_steps, self._progress = warmup_steps, progress
-        self._soft, self._online, self._frozen = soft, online, bool(frozen)
+        self._soft, self._online, self._frozen = soft, online is None or online, bool(frozen)
         self._warnings: set[str] = set()
         self._monitor = None
         if logdir is not None or writer is not None:
@@ -145,10 +145,6 @@ class WrapperCore:
     def _source(self, options: Any) -> Any:
         """Return a context manager that lends the inner environment to the warm-up."""
         raise NotImplementedError
-
-    def _follows_relabelling(self, buffer: Any) -> bool:
-        """Return whether this wrapper rewrites the ids in ``buffer`` after a refit."""
-        return False
 
     @property
     def _learning(self) -> bool:
@@ -220,7 +216,7 @@ class WrapperCore:
         """Warm up until ready, from wherever an interrupt or a checkpoint left off."""
         abstraction = self._abstraction
         encoder: Any = abstraction.encoder
-        steps, until_ready = limit or warmup.MAX_STEPS, True
+        steps, until_ready = limit or warmup.most_steps(abstraction), True
         if abstraction.warmup_unfinished:
             if encoder.adaptive:  # The raw observations that would place the cells are gone.
                 abstraction.clear()
@@ -231,8 +227,7 @@ class WrapperCore:
     def _warm_up(self, steps: int | None, until_ready: bool, seed: int | None, options: Any) -> int:
         abstraction = self._abstraction
         # Ids that will be held get no second chance, so their warm-up looks longer.
-        held = self._buffer_at_risk() is not None if self._online is None else not self._online
-        abstraction.thorough = held
+        abstraction.thorough = not self._online
         _warming_up.add(abstraction)
         try:
             with self._source(options) as source:
@@ -255,7 +250,7 @@ class WrapperCore:
             cause = "its abstraction is in eval() mode"
         elif self._frozen and not self._shares:
             cause = "it is frozen"
-        elif not self._frozen and self._online is False:
+        elif not self._frozen and not self._online:
             cause = "it has warmup_steps=0 and online=False"
         else:
             return
@@ -267,25 +262,7 @@ class WrapperCore:
 
     def _may_change_ids(self) -> bool:
         """Answer the abstraction, which asks whenever a refit is due."""
-        if self._abstraction in _warming_up:
-            return True
-        if self._online is not None:
-            return self._online
-        if (name := self._buffer_at_risk()) is None:
-            return True
-        unfitted = self._warmup_steps == 0 and not self._abstraction.warmed_up
-        self._warn_once(
-            f"The ids are held fixed, because the replay buffer {name!r} may store them"
-            f"{', although no warm-up has fitted them' if unfitted else ''}. Pass online=False to "
-            "confirm that, or online=True if the buffer holds no ids. VecAggregateObservation "
-            "relabels Stable-Baselines3's standard buffer instead."
-        )
-        return False
-
-    def _buffer_at_risk(self) -> str | None:
-        """Return the name of a caller's replay buffer that new ids would leave out of date."""
-        buffers = callers.replay_buffers()
-        return next((name for name, one in buffers if not self._follows_relabelling(one)), None)
+        return self._online or self._abstraction in _warming_up
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:

@@ -34,11 +34,11 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
             ``"grid"`` or ``"kmeans"``. By default it is chosen from the observation space.
         max_states: The limit on distinct ground states, 1,000,000 by default.
         action_bins: Levels on each axis of a continuous action. 1 ignores actions.
-        warmup_steps: The most steps of the first reset's warm-up, 100,000 by default. 0 is off.
+        warmup_steps: The most steps of the first reset's warm-up, which by default ends when
+            its plan has passed a check. 0 is off.
         progress: Whether the warm-up shows a progress bar. By default, only on a terminal.
         soft: Emit the state's row of ``psi``, a float32 ``Box``, in place of an id.
-        online: Whether refits after the warm-up may change ids. By default they may, unless the
-            caller has a replay buffer whose entries would change meaning.
+        online: Whether refits after the warm-up may change ids, as by default they may.
         frozen: Only map observations, as an evaluation environment should.
         logdir: A folder for TensorBoard logs of every refit.
         writer: The caller's ``SummaryWriter``, in place of ``logdir``.

@@ -13,12 +13,12 @@ from voi_torch.abstraction import StateAbstraction
 from voi_torch.chains.states import read_count
 from voi_torch.encoders import Encoder
 from voi_torch.encoders.batches import detach, stack, unstack
+from voi_torch.exploration import stopping
+from voi_torch.exploration.wandering import Wanderer
 from voi_torch.wrappers.spaces import Actions
-from voi_torch.wrappers.wandering import Wanderer
 
-MAX_STEPS = 100_000
 _FIRST_FIT = 500
-_PATIENCE = 1000
+_LONGEST_EPISODE = 1000
 
 
 class VectorStep(NamedTuple):
@@ -48,6 +48,12 @@ class VectorSource(Protocol):
         """Take a batch of actions."""
 
 
+def most_steps(abstraction: StateAbstraction) -> int:
+    """Return the default limit. Cells that are placed from the data use all of it."""
+    continuous = cast(Encoder, abstraction.encoder).continuous
+    return stopping.PATIENCE if continuous else stopping.MAX_STEPS
+
+
 def warm_up(
     source: gym.Env | VectorSource,
     abstraction: StateAbstraction,
@@ -68,7 +74,7 @@ def warm_up(
         abstraction: Explores and counts. Its encoder reads the observations.
         actions: The numbering of the source's actions.
         steps: Transitions to collect, rounded up to a whole step of all environments.
-            ``None`` is ``MAX_STEPS`` with ``until_ready``.
+            ``None`` is ``most_steps`` with ``until_ready``.
         until_ready: Stop early once the abstraction is warmed up. While cells still move there
             is no telling, so all steps are used.
         seed: Seeds the first reset.
@@ -78,7 +84,7 @@ def warm_up(
         The number of transitions counted.
     """
     if steps is None:
-        steps, until_ready = MAX_STEPS, True
+        steps, until_ready = most_steps(abstraction), True
     if not read_count(steps, "The warm-up's steps"):
         return 0
     if not abstraction.training:
@@ -91,7 +97,8 @@ def warm_up(
     until_ready = until_ready and not fits
     done = 0
     hide = None if progress is None else not progress
-    with tqdm(total=steps, desc="Warm-up", unit="step", leave=False, disable=hide) as bar:
+    total = None if until_ready else steps
+    with tqdm(total=total, desc="Warm-up", unit="step", leave=False, disable=hide) as bar:
         while done < steps and not (until_ready and done and abstraction.warmed_up):
             done += player.step()
             if done - bar.n >= 64:
@@ -100,7 +107,7 @@ def warm_up(
                 fits = [time for time in fits if time > done]
                 player.move_cells(last=not fits)
             # Without a time limit, an agent in a trap would see nothing else.
-            if player.steps_since_end >= max(_PATIENCE, done // 4):
+            if player.steps_since_end >= max(_LONGEST_EPISODE, done // 4):
                 player.reset(None)
     abstraction.refit()
     return done

@@ -2,11 +2,9 @@
 
 import numpy as np
 import scipy.sparse as sp
-import torch
 
 from voi_torch.mdp.experience import Experience
-from voi_torch.mdp.levels import sparse_rows, squared_term
-from voi_torch.solver import KLTerm, Problem, Term
+from voi_torch.solver import KLTerm, Term
 
 _ENTRIES_PER_ROW = 64
 
@@ -41,18 +39,11 @@ def futures(experience: Experience, lag: int, seed: int) -> sp.csr_array:
     return rows
 
 
-def dynamics_problem(
-    experience: Experience, lag: int, seed: int, features: np.ndarray | None = None
-) -> Problem:
+def dynamics_terms(experience: Experience, lag: int, seed: int) -> list[Term]:
     """Return one KL term for each action, weighted by how often each state took it."""
-    visits, n_actions = experience.visits, experience.n_actions
-    weights, counts = visits / visits.sum(), futures(experience, lag, seed)
-    terms: list[Term] = []
-    for action in range(n_actions):
-        rows = counts[action::n_actions].sorted_indices()
-        shares = rows.data / visits.repeat(np.diff(rows.indptr))
-        if rows.nnz:
-            terms.append(KLTerm(sparse_rows(rows.indptr, rows.indices, shares, rows.shape[1])))
-    if features is not None:
-        terms.append(squared_term(features, weights))
-    return Problem(torch.from_numpy(weights), terms)
+    left, counts = experience.visits > 0, futures(experience, lag, seed)
+    shares = sp.diags_array(1 / experience.visits[left])
+    tables = (
+        counts[action :: experience.n_actions][left] for action in range(experience.n_actions)
+    )
+    return [KLTerm(shares @ table) for table in tables if table.nnz]

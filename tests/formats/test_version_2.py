@@ -1,0 +1,40 @@
+"""Files of format 2. They must open, whole, in every later release: never remake them."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.formats.test_version_1 import RUNS, play
+from voi_torch import StateAbstraction, checkpoint
+from voi_torch.wrappers import AggregateObservation
+
+FOLDER = Path(__file__).parent / "version_2"
+STEPS_AND_IDS = {
+    "lake": (750, [0, 4, 0, 1, 0, 0, 4, 8, 0, 4, 4, 4]),
+    "blackjack": (750, [27, 45, 56, 56, 45, 63, 27, 27, 55, 27, 45, 45]),
+    "cartpole": (1500, [1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 13, 1]),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_gives_its_steps_and_ids(name):
+    make, options = RUNS[name]
+    env = AggregateObservation(make(), frozen=True, **options)
+    checkpoint.load(env.abstraction, FOLDER / f"{name}.pt")
+
+    assert (env.abstraction.steps, play(env)[:12]) == STEPS_AND_IDS[name]
+
+
+@pytest.mark.parametrize("name", ["exploring", "checking"])
+def test_a_state_dict_and_a_pickle_resume_the_warm_up(name):
+    then = torch.load(FOLDER / f"{name}.pt")
+    loaded = StateAbstraction(40, 3, 8, objective="decode")
+    loaded.load_state_dict(then["state_dict"])
+
+    for now in (loaded, pickle.loads((FOLDER / f"{name}.pickle").read_bytes())):
+        for result in ("labels", "psi", "theta", "classes"):
+            assert torch.equal(getattr(now, result), then[result])
+        assert torch.equal(now.counts.to_tensor().to_dense(), then["counts"])
+        assert [now.explore(state) for state in range(40)] == then["actions"]

@@ -1,0 +1,135 @@
+"""The model behind a refit: experience, decoded where the data support that, and solved."""
+
+import copy
+import random
+from functools import cached_property
+
+import numpy as np
+
+from voi_torch.abstraction.decoding import Decoding
+from voi_torch.exploration.explorer import Explorer
+from voi_torch.exploration.trial import Trial
+from voi_torch.mdp.experience import Experience, RewardScale, find, number_distinct
+from voi_torch.mdp.planning import Plan
+
+#: A state explores with its class if the class has this much of its posterior.
+_SURE = 0.9
+
+
+class Model:
+    """A planner's view of ``experience``, whose rows are the ground ``states``.
+
+    Args:
+        scale: The units of the experience's rewards, and so of all values here.
+        decoding: The classes to pool the states by, if any.
+        kinds: States of different kinds, ``[n]``, are not pooled.
+        values: Earlier values to start planning from, ``[n]``.
+
+    Attributes:
+        units: The row of ``pooled`` for each state, ``[n]``: its class, or else itself.
+        pooled: The experience that is planned in.
+    """
+
+    def __init__(
+        self,
+        states: np.ndarray,
+        experience: Experience,
+        scale: RewardScale,
+        discount: float,
+        decoding: Decoding | None = None,
+        kinds: np.ndarray | int = 0,
+        values: np.ndarray | None = None,
+    ) -> None:
+        self.states, self.experience, self.scale = states, experience, scale
+        self.discount, self.decoding, self._start = discount, decoding, values
+        self.units, self.pooled = np.arange(len(states)), experience
+        if decoding is not None:
+            # Decoding knows nothing of the states in which episodes only end.
+            keys = np.where(experience.ends, 0, 1 + decoding.classes + decoding.n_classes * kinds)
+            used, self.units = number_distinct(keys, int(keys.max()) + 1)
+            self.pooled = experience.pooled(self.units, len(used))
+
+    def restarted(self, values: np.ndarray) -> "Model":
+        """Return this model as if it were built anew, to plan from ``values``."""
+        twin = copy.copy(self)
+        twin._start = values
+        for name in ("plan", "q_values"):
+            vars(twin).pop(name, None)
+        return twin
+
+    def unit_means(self, table: np.ndarray) -> np.ndarray:
+        """Return the mean of each unit's states, for ``[n]`` or ``[n, d]``."""
+        if table.ndim == 2:
+            return np.column_stack([self.unit_means(column) for column in table.T])
+        return np.bincount(self.units, table) / np.bincount(self.units)
+
+    @cached_property
+    def plan(self) -> Plan:
+        start = None if self._start is None else self.unit_means(self._start)
+        return Plan(self.pooled, self.discount, start)
+
+    @cached_property
+    def candidates(self) -> np.ndarray:
+        """Each decoded state's unit, then a unit of each class that it might belong to instead."""
+        assert self.decoding is not None
+        members, ordinary = np.zeros(self.decoding.n_classes, np.int64), ~self.experience.ends
+        members[self.decoding.classes[ordinary]] = self.units[ordinary]
+        others = np.where(ordinary[:, None], members[self.decoding.candidates[:, 1:]], 0)
+        return np.column_stack([self.units, others])
+
+    @cached_property
+    def q_values(self) -> np.ndarray:
+        """The action values of the states, ``[n, A]``."""
+        if self.decoding is None:
+            return self.plan.q_values
+        e, chances = self.experience, self.decoding.chances
+        pooled = np.einsum("nk,nka->na", chances, self.plan.q_values[self.candidates])
+        # A state's own steps correct its class for as far as the class fails to explain them.
+        q, strength = pooled, max(self.decoding.strength, 4.0)
+        for _ in range(3):
+            future = self.discount * e.weights * ~e.ended * q.max(axis=1).take(e.successors)
+            q = (e.per_pair(e.sums[1] + future) + strength * pooled) / (e.tries + strength)
+        return q
+
+    @cached_property
+    def known(self) -> np.ndarray:
+        """Whether each state, or another of its class, has been left, ``[n]``."""
+        return self.pooled.visits[self.units] > 0
+
+    @property
+    def typical_q_values(self) -> np.ndarray:
+        """The action values of an unseen state, which is most like those seen least, ``[A]``."""
+        rarity = self.known * self.experience.rarity
+        return rarity @ self.q_values / rarity.sum()
+
+    def q_values_of(self, states: np.ndarray) -> np.ndarray:
+        """Return the action values of any ground states, ``[..., A]``, in the rewards' units."""
+        if not len(self.states):
+            return np.zeros((*states.shape, self.experience.n_actions))
+        places, found = find(self.states, states)
+        found &= self.known[places]
+        q = np.where(found[..., None], self.q_values[places], self.typical_q_values)
+        return self.scale.to_values(q, self.discount)
+
+    def explorer(self, seed: int, rewarded: bool, cells: bool) -> Explorer:
+        """Return an optimistic planner. States whose class is in doubt explore on their own."""
+        units, pooled, scale = self.units, self.pooled, self.scale
+        if self.decoding is not None:
+            own = np.arange(len(self.states)) + pooled.n_states
+            keys = np.where(self.decoding.chances[:, 0] < _SURE, own, units)
+            used, units = number_distinct(keys, int(keys.max()) + 1)
+            pooled = self.experience.pooled(units, len(used))
+        if not rewarded:
+            scale = RewardScale.ignoring()
+            pooled = pooled.rescaled(scale)
+        rows = dict(zip(self.states.tolist(), units.tolist(), strict=True))
+        explorer = Explorer.planned(rows, pooled, scale, self.discount, seed, cells)
+        if self.decoding is not None:
+            explorer.patience = np.inf  # A new plan needs a new decoding, which waits for a refit.
+        return explorer
+
+    def trial(self, seed: int) -> Trial:
+        """Return an actor that plays the plan, and checks its values."""
+        rows = {state: row for row, state in enumerate(self.states[self.known].tolist())}
+        table = self.plan.q_values[self.units[self.known]].tolist(), self.typical_q_values.tolist()
+        return Trial(rows, *table, self.discount, self.scale, random.Random(seed))

@@ -1,0 +1,1 @@
+"""The warm-up: its actions, and its one rule for stopping."""

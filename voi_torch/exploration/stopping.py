@@ -1,0 +1,62 @@
+"""When the warm-up ends.
+
+Once exploring seldom meets anything new, the plan is played in real episodes. The warm-up ends if
+they earn what the model predicted, and otherwise explores on.
+"""
+
+from enum import IntEnum
+
+from voi_torch.mdp.experience import Experience
+from voi_torch.mdp.planning import Plan, solve
+
+MAX_STEPS = 1_000_000
+#: From here on, only untried pairs among states that recur are a reason to go on.
+PATIENCE = 100_000
+#: Both "seldom" and the share of the plan's gain by which its prediction may be off.
+TOLERANCE, THOROUGH_TOLERANCE = 0.1, 0.004
+#: With this many steps for each pair, no plan that passes is going to turn up.
+_EXHAUSTING_TRIES = 200
+
+
+class Phase(IntEnum):
+    """Where a warm-up stands. The numbers are saved."""
+
+    EXPLORING = 0
+    CHECKING = 1
+    READY = 2
+
+
+def next_phase(
+    ground: Experience, plan: Plan, steps: int, gap: float | None, tolerance: float
+) -> Phase:
+    """Return what follows a refit during the warm-up.
+
+    Args:
+        ground: The steps between ground states, which ``plan`` may have pooled.
+        gap: How far real returns were from the last plan's prediction, if it has been played since.
+    """
+    if steps >= MAX_STEPS:
+        return Phase.READY
+    if new_states(ground) > tolerance:
+        return Phase.EXPLORING if steps < PATIENCE else Phase.READY
+    if untried_reach(plan) > tolerance:
+        return Phase.EXPLORING
+    if steps >= min(PATIENCE, _EXHAUSTING_TRIES * (ground.tries > 0).sum()):
+        return Phase.READY
+    if not plan.stake or plan.idles:  # No goal is known, so there is nothing to check.
+        return Phase.EXPLORING
+    if gap is None:
+        return Phase.CHECKING
+    return Phase.READY if gap <= tolerance * plan.stake else Phase.EXPLORING
+
+
+def new_states(experience: Experience) -> float:
+    """Return Good and Turing's estimate of the chance that a step meets a new state."""
+    return experience.n_singletons / float(experience.weights.sum())
+
+
+def untried_reach(plan: Plan) -> float:
+    """Return the discounted chance that an episode can be steered to an untried pair."""
+    e = plan.experience
+    reach = solve(e.transitions(), (e.tries == 0).astype(float), plan.discount)
+    return float(e.initial @ reach.max(axis=1))
