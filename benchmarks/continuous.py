@@ -16,7 +16,7 @@ class Args:
     env_ids: tuple[str, ...] = ("MountainCar-v0", "CartPole-v1", "Acrobot-v1")
     encoder: Literal["tree", "grid", "kmeans"] | None = None
     seeds: int = 10
-    first_seed: int = 100
+    first_seed: int = 200
     episodes: int = 30
 
 

@@ -1,4 +1,4 @@
-"""Steps to a good policy, with and without the wrapper. About a quarter of an hour of one core.
+"""Steps to a good policy, with and without the wrapper. About half an hour of one core.
 
     python -m benchmarks.control [--seeds 10] [--tasks Taxi ...] [--results FILE]
 
@@ -31,20 +31,20 @@ TARGET, DISCOUNT, EPSILON = 0.9, 0.99, 0.3
 Curve = Iterator[tuple[int, float, int]]
 
 
-def q_learning(env: gym.Env, seed: int, wrapped: bool, **options) -> Curve:
-    """Yield steps, score and groups of an agent that knows nothing of refits."""
-    score, rng = Scorer(env), random.Random(seed)
-    if wrapped:
-        env = AggregateObservation(env, seed=seed, progress=False, **options)
-    n, n_actions = int(env.observation_space.n), int(env.action_space.n)
-    q, tries = ([[0.0] * n_actions for _ in range(n)] for _ in range(2))
-    state, _ = env.reset(seed=seed)
-    steps = env.abstraction.steps if wrapped else 0
-    for checkpoint in (c for c in CHECKPOINTS if c > steps):
-        for _ in range(checkpoint - steps):
+class QLearner:
+    """An ε-greedy agent that knows nothing of refits."""
+
+    def __init__(self, env: gym.Env, seed: int) -> None:
+        n, n_actions = int(env.observation_space.n), int(env.action_space.n)
+        self.q, self.tries = ([[0.0] * n_actions for _ in range(n)] for _ in range(2))
+        self.env, self.rng, self.state = env, random.Random(seed), env.reset(seed=seed)[0]
+
+    def learn(self, n_steps: int) -> None:
+        env, rng, q, tries, state = self.env, self.rng, self.q, self.tries, self.state
+        for _ in range(n_steps):
             row = q[state]
             if rng.random() < EPSILON:
-                action = rng.randrange(n_actions)
+                action = rng.randrange(len(row))
             else:
                 best = max(row)
                 action = rng.choice([a for a, value in enumerate(row) if value == best])
@@ -53,11 +53,25 @@ def q_learning(env: gym.Env, seed: int, wrapped: bool, **options) -> Curve:
             tries[state][action] += 1
             row[action] += (target - row[action]) / math.sqrt(tries[state][action])
             state = env.reset()[0] if terminated or truncated else successor
-        steps, policy = checkpoint, np.argmax(q, axis=1)
+        self.state = state
+
+
+def q_learning(env: gym.Env, seed: int, wrapped: bool, started: bool = False) -> Curve:
+    """Yield steps, score and groups. A ``started`` agent begins with the reduced MDP's values."""
+    score = Scorer(env)
+    if wrapped:
+        env = AggregateObservation(env, seed=seed, progress=False)
+    agent = QLearner(env, seed)
+    if started:
+        agent.q = env.abstraction.reduced_mdp().solve(DISCOUNT).q_values.tolist()
+    steps = env.abstraction.steps if wrapped else 0
+    for checkpoint in (c for c in CHECKPOINTS if c > steps):
+        agent.learn(checkpoint - steps)
+        steps, policy = checkpoint, np.argmax(agent.q, axis=1)
         if wrapped:
             yield steps, score(policy[env.abstraction.labels]), env.abstraction.n_groups
         else:
-            yield steps, score(policy), n
+            yield steps, score(policy), len(policy)
 
 
 def planner(env: gym.Env, seed: int, **options) -> Curve:
@@ -76,6 +90,7 @@ def planner(env: gym.Env, seed: int, **options) -> Curve:
 METHODS = {
     "raw": partial(q_learning, wrapped=False),
     "wrapped": partial(q_learning, wrapped=True),
+    "started": partial(q_learning, wrapped=True, started=True),
     "ungrouped": partial(planner, objective="compress"),
     "planner": planner,
 }
@@ -117,14 +132,15 @@ def logged(task: str, seed: int) -> tuple[float, int, int]:
 
 def table_row(task: str, runs: dict[str, list]) -> str:
     steps = {method: [steps_to_target(run) for run in runs[method]] for method in METHODS}
-    raw, wrapped, ungrouped, planned = (statistics.median(steps[method]) for method in METHODS)
+    raw, wrapped, started, ungrouped, planned = map(statistics.median, steps.values())
     failed = sum(w == math.inf > r for r, w in zip(steps["raw"], steps["wrapped"], strict=True))
     groups = statistics.median(run[-1][2] for run in runs["wrapped"])
     score, n_groups, n_states = np.median(runs["logged"], axis=0)
     return (
         f"| {task} | {_thousands(raw)} | {_thousands(wrapped)} ({groups:.0f}) "
-        f"| {_gain(raw, wrapped)} | {failed} | {_thousands(ungrouped)} | {_thousands(planned)} "
-        f"| {_gain(ungrouped, planned)} | {score:.3f} | {n_groups:.0f} of {n_states:,.0f} |"
+        f"| {_gain(raw, wrapped)} | {failed} | {_thousands(started)} | {_gain(raw, started)} "
+        f"| {_thousands(ungrouped)} | {_thousands(planned)} "
+        f"| {score:.3f} | {n_groups:.0f} of {n_states:,.0f} |"
     )
 
 
@@ -139,15 +155,15 @@ def _gain(slow: float, quick: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--first-seed", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=200)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), metavar="TASK")
     parser.add_argument("--results", type=Path, help="keep runs in this file, and reuse them")
     args = parser.parse_args()
     results = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
 
     print(
-        "| Task | Raw | Wrapped (groups) | Gain | Seeds failed | Planner, no groups | Planner "
-        "| Gain | Logged: score | Logged: groups |\n" + "|---" * 10 + "|"
+        "| Task | Raw | Wrapped (groups) | Gain | Seeds failed | Started | Gain "
+        "| Planner, no groups | Planner | Logged: score | Logged: groups |\n" + "|---" * 11 + "|"
     )
     for task in args.tasks:
         runs: dict[str, list] = {method: [] for method in (*METHODS, "logged")}

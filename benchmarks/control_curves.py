@@ -16,14 +16,14 @@ SHOWN = ("Taxi", "Random block MDPs", "Maze with noise", "FrozenLake 8x8")
 LINES = {
     "raw": ("Q-learning", "#6b7280"),
     "wrapped": ("Q-learning, wrapped", "#0072b2"),
-    "planner": ("Planner", "#e69f00"),
+    "started": ("Started from the reduced MDP", "#e69f00"),
 }
-STEPS = {"raw": 400_000, "wrapped": 400_000, "planner": 50_000}
+STEPS = 400_000
 
 
 def run(task: str, method: str, seed: int) -> list[tuple[int, float, int]]:
     curve = METHODS[method](TASKS[task](seed), seed)
-    return list(takewhile(lambda point: point[0] <= STEPS[method], curve))
+    return list(takewhile(lambda point: point[0] <= STEPS, curve))
 
 
 def main() -> None:
@@ -36,8 +36,8 @@ def main() -> None:
     print("| Task | Agent | Later checkpoints | Below 0.9 |\n|---|---|---|---|")
     for task, axis in zip(SHOWN, axes.flat, strict=True):
         for method, (label, colour) in LINES.items():
-            runs = [run(task, method, seed) for seed in range(100, 100 + args.seeds)]
-            steps = [c for c in CHECKPOINTS if c <= STEPS[method]]
+            runs = [run(task, method, seed) for seed in range(200, 200 + args.seeds)]
+            steps = [c for c in CHECKPOINTS if c <= STEPS]
             # During the warm-up the agent has no policy yet, which scores 0.
             scores = [[0.0] * (len(steps) - len(r)) + [point[1] for point in r] for r in runs]
             low, median, high = np.quantile(scores, [0.1, 0.5, 0.9], axis=0)
@@ -46,7 +46,7 @@ def main() -> None:
             later = [p[1] for r in runs for p in r if p[0] > 1.3 * steps_to_target(r)]
             print(f"| {task} | {label} | {len(later)} | {sum(x < TARGET for x in later)} |")
         axis.axhline(TARGET, color="black", linewidth=0.5, linestyle=":")
-        axis.set(title=task, xscale="log", xlim=(1000, steps[-1] * 8), ylim=(-0.05, 1.05))
+        axis.set(title=task, xscale="log", xlim=(1000, STEPS), ylim=(-0.05, 1.05))
         axis.spines[["top", "right"]].set_visible(False)
     for axis in axes[1]:
         axis.set_xlabel("Environment steps, warm-up included")
