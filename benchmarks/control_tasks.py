@@ -66,37 +66,6 @@ class Blackjack(gym.Env):
         return self.number(observation), *rest
 
 
-class Lock(gym.Env):
-    """The combination lock of Misra et al. (2020), with plain states: ``3 * level + kind``.
-
-    Each level has two good states and a dead one. One action of each good state leads to either
-    good state of the next level. Any other leads to the dead states for good, and pays 0.1 with
-    chance one half. The last right action pays 1.
-    """
-
-    def __init__(self, n_levels: int, seed: int, n_actions: int = 10) -> None:
-        self.code = np.random.default_rng(seed).integers(n_actions, size=(n_levels, 2)).tolist()
-        self.observation_space = gym.spaces.Discrete(3 * n_levels + 3)
-        self.action_space = gym.spaces.Discrete(n_actions)
-        self.episodes, self.opened_in = 0, None
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.episodes += 1
-        self.level, self.kind = 0, int(self.np_random.random() < 0.5)
-        return self.kind, {}
-
-    def step(self, action):
-        alive, heads = self.kind < 2, self.np_random.random() < 0.5
-        right = alive and action == self.code[self.level][self.kind]
-        self.level, self.kind = self.level + 1, int(heads) if right else 2
-        ended = self.level == len(self.code)
-        reward = float(ended) if right else 0.1 * (alive and heads)
-        if right and ended:
-            self.opened_in = self.opened_in or self.episodes
-        return 3 * self.level + self.kind, reward, ended, False, {}
-
-
 def _named(name: str, **options) -> Callable[[int], gym.Env]:
     return lambda seed: gym.make(name, **options)
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from benchmarks.control import DISCOUNT, QLearner
-from benchmarks.control_tasks import TASKS, Lock
+from benchmarks.control_tasks import TASKS
 from benchmarks.harness import header, row
 from voi_torch import TabularMDP
-from voi_torch.envs import AddDistractor, Maze, Scorer, ground_mdp
+from voi_torch.envs import AddDistractor, Lock, Maze, Scorer, ground_mdp
 from voi_torch.wrappers import AggregateObservation
 
 STEPS = 100_000
@@ -61,7 +61,7 @@ def new_goals(seed: int, n_goals: int = 3) -> list[float]:
 
 def lock(seed: int) -> list[float]:
     """Return the episodes until the 100-level lock first opens, and until the warm-up ends."""
-    env = Lock(100, seed)
+    env = Lock(100, layout_seed=seed)
     AggregateObservation(env, seed=seed, progress=False).reset(seed=seed)
     return [env.opened_in or np.inf, env.episodes]
 

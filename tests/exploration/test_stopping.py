@@ -4,10 +4,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from benchmarks.control_tasks import Lock
 from tests.abstraction.helpers import abstraction_for, explore, small_block_mdp
 from voi_torch import StateAbstraction, TransitionCounts
-from voi_torch.envs import AddDistractor, Scorer
+from voi_torch.envs import AddDistractor, Lock, Scorer
 from voi_torch.exploration.stopping import MAX_STEPS, PATIENCE, Phase, next_phase
 from voi_torch.exploration.trial import Trial
 from voi_torch.mdp.experience import RewardScale
@@ -117,7 +116,7 @@ def test_ids_that_will_be_held_or_serve_any_reward_get_a_longer_warm_up(layout):
 
 
 def test_a_deep_lock_is_opened_despite_misleading_rewards():
-    lock = Lock(30, seed=0)
+    lock = Lock(30)
     env = AggregateObservation(lock, 128)
     env.reset(seed=0)
 

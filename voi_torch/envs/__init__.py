@@ -3,19 +3,29 @@
 import gymnasium as gym
 
 from voi_torch.envs.block import BlockMDP
-from voi_torch.envs.distractor import AddDistractor
+from voi_torch.envs.distractor import AddDistractor, AddNoise
+from voi_torch.envs.lock import CombinationLock, Lock
 from voi_torch.envs.maze import FourRooms, GridWorld, Maze
+from voi_torch.envs.observed import Rotated
+from voi_torch.envs.panels import NineMazes, PeriodicTrack, VisualGrid
 from voi_torch.envs.scoring import Scorer, ground_mdp
 from voi_torch.envs.tabular import TabularEnv
 
 __all__ = [
     "AddDistractor",
+    "AddNoise",
     "BlockMDP",
+    "CombinationLock",
     "FourRooms",
     "GridWorld",
+    "Lock",
     "Maze",
+    "NineMazes",
+    "PeriodicTrack",
+    "Rotated",
     "Scorer",
     "TabularEnv",
+    "VisualGrid",
     "ground_mdp",
 ]
 
@@ -38,3 +48,8 @@ gym.register(
     kwargs={"drift": 0.1},
 )
 gym.register("voi_torch/Tabular-v0", "voi_torch.envs:TabularEnv", max_episode_steps=1000)
+gym.register("voi_torch/NineMazes-v0", "voi_torch.envs:NineMazes", max_episode_steps=200)
+gym.register("voi_torch/PeriodicTrack-v0", "voi_torch.envs:PeriodicTrack", max_episode_steps=200)
+gym.register("voi_torch/VisualGrid-v0", "voi_torch.envs:VisualGrid", max_episode_steps=100)
+gym.register("voi_torch/Rotated-v0", "voi_torch.envs:Rotated", max_episode_steps=100)
+gym.register("voi_torch/CombinationLock-v0", "voi_torch.envs:CombinationLock")

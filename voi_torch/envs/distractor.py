@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from voi_torch.chains.states import read_count
 from voi_torch.envs.maze import Maze
+from voi_torch.envs.observed import drift, unbounded
 
 
 class AddDistractor(gym.Wrapper, gym.utils.RecordConstructorArgs):
@@ -53,6 +54,38 @@ class AddDistractor(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
     def _pair(self, state: Any) -> int:
         return (int(state) - self._start) * self.n_symbols + self._symbol
+
+
+class AddNoise(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
+    """Append Gaussian numbers of deviation 1 to a vector.
+
+    Args:
+        kept: The share of its value that each keeps at a step. 0 draws it anew.
+    """
+
+    def __init__(self, env: gym.Env, n_numbers: int = 8, kept: float = 0.0) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, n_numbers=n_numbers, kept=kept)
+        gym.ObservationWrapper.__init__(self, env)
+        space = env.observation_space
+        if not isinstance(space, spaces.Box) or len(space.shape) != 1:
+            raise TypeError(f"AddNoise needs a Box with one axis, not {space}.")
+        if not 0 <= kept <= 1:
+            raise ValueError(f"kept is a share, from 0 to 1, but is {kept}.")
+        self.kept, self._numbers = kept, np.zeros(read_count(n_numbers, "n_numbers"))
+        self.observation_space = unbounded(space.shape[0] + n_numbers)
+        self._rng = np.random.default_rng()
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        if seed is not None:
+            self._rng = np.random.default_rng([seed, 1])
+        self._numbers = drift(self._numbers, 0, self._rng)
+        return super().reset(seed=seed, options=options)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        self._numbers = drift(self._numbers, self.kept, self._rng)
+        return np.concatenate([observation, self._numbers], dtype=np.float32)
 
 
 def distracted_maze(n_symbols: int = 40, drift: float | None = None, **maze: Any) -> gym.Env:

@@ -12,6 +12,17 @@ from voi_torch.mdp.tabular import TabularMDP
 _MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))
 
 
+def grid_moves(walls: np.ndarray) -> np.ndarray:
+    """Return where each move leads from each free cell, ``[n, 4]``. Cells are numbered by rows."""
+    states = {(row, column): i for i, (row, column) in enumerate(np.argwhere(~walls).tolist())}
+    return np.array(
+        [
+            [states.get((row + down, column + right), state) for down, right in _MOVES]
+            for (row, column), state in states.items()
+        ]
+    )
+
+
 class GridWorld(TabularEnv):
     """Walk from the first free cell to the last, which pays 1 and ends the episode.
 
@@ -34,11 +45,9 @@ class GridWorld(TabularEnv):
             raise ValueError("walls must be a two-dimensional array with two free cells or more.")
         if not 0 <= slip <= 1:
             raise ValueError(f"slip is a probability, from 0 to 1, but is {slip}.")
-        states = {(row, column): state for state, (row, column) in enumerate(self.cells.tolist())}
-        goal = len(states) - 1
+        goal = len(self.cells) - 1
         self.P: dict[int, dict[int, list[Outcome]]] = {}
-        for (row, column), state in states.items():
-            targets = [states.get((row + down, column + right), state) for down, right in _MOVES]
+        for state, targets in enumerate(grid_moves(self.walls).tolist()):
             self.P[state] = {
                 action: [
                     (slip / 4 + (1 - slip) * (move == action), to, float(to == goal), to == goal)

@@ -20,13 +20,13 @@ class TabularEnv(gym.Env):
     """Simulate a ``TabularMDP``, such as an abstraction's reduced model.
 
     A step pays the expected reward of its state and action. The model does not say where a
-    terminating step lands, so that step repeats the observation.
+    terminating step lands, so that step emits ``final_state`` or else repeats the observation.
     """
 
-    def __init__(self, mdp: TabularMDP) -> None:
+    def __init__(self, mdp: TabularMDP, final_state: int | None = None) -> None:
         if not isinstance(mdp, TabularMDP):
             raise TypeError(f"mdp must be a TabularMDP, not a {type(mdp).__name__}.")
-        self.mdp = mdp
+        self.mdp, self._final_state = mdp, final_state
         self.observation_space = spaces.Discrete(mdp.n_states)
         self.action_space = spaces.Discrete(mdp.n_actions)
         self.state: int | None = None
@@ -58,7 +58,8 @@ class TabularEnv(gym.Env):
             raise ValueError(f"Action {action} is not available in state {state} of this model.")
         row = sp.coo_array(self.mdp.matrix[[state * self.mdp.n_actions + action]])
         moves = zip(row.data.tolist(), row.col.tolist(), strict=True)
-        ending = (float(self.mdp.terminations[state, action]), state, reward, True)
+        final = state if self._final_state is None else self._final_state
+        ending = (float(self.mdp.terminations[state, action]), final, reward, True)
         return [*((chance, target, reward, False) for chance, target in moves), ending]
 
 
