@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from voi_torch.abstraction import StateAbstraction
+from voi_torch.abstraction import StateAbstraction, raw
+from voi_torch.encoders.batches import RawSteps
 
 __all__ = ["CountPool"]
 
@@ -44,7 +45,8 @@ class CountPool:
         counts = abstraction.counts
         encoder: Any = abstraction.encoder
         settings = (counts.n_states, counts.n_actions, counts.forgetting, abstraction.n_ids)
-        numbers_on_sight = encoder is not None and not encoder.fixed and not encoder.adaptive
+        numbering = getattr(encoder, "plain", None) or encoder
+        numbers_on_sight = numbering is not None and not (numbering.fixed or numbering.adaptive)
         digest = _digest(counts.state_dict()) if counts.steps else None
         ranks = self._from_all((settings, numbers_on_sight, digest))
         for rank, (their_settings, on_sight, their_digest) in enumerate(ranks):
@@ -106,6 +108,43 @@ class CountPool:
             # Even if the refit fails, the others must learn that their counts were taken.
             self._copy_leader()
             abstraction.auto_refit = not abstraction.steps  # A warm-up to come needs its refits.
+
+    def learn(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        next_observations: Any,
+        terminated: Any = None,
+        truncated: Any = None,
+    ) -> None:
+        """Do ``StateAbstraction.learn`` on the steps of all ranks, and share the result.
+
+        Each rank passes its own steps. The encoder is fitted once, on the first rank.
+        """
+        columns = (actions, rewards, next_observations, terminated, truncated)
+        failure, mine = None, None
+        try:
+            mine = raw.read_raw_steps(self.abstraction.n_actions, observations, *columns).on_host()
+        except (TypeError, ValueError) as error:
+            failure = error
+        self._raise_everywhere(failure)
+        self.sync()
+        parts: list[Any] = [None] * dist.get_world_size(self.group)
+        dist.gather_object(mine, parts if self._leads else None, group=self.group, group_dst=0)
+        try:
+            if self._leads:
+                raw.learn(self.abstraction, RawSteps.joined(parts))
+        except (TypeError, ValueError) as error:
+            failure = error
+        self._copy_leader()
+        self.abstraction.auto_refit = not self.abstraction.steps
+        self._raise_everywhere(failure)
+
+    def _raise_everywhere(self, failure: Exception | None) -> None:
+        for rank, message in enumerate(self._from_all(failure and str(failure))):
+            if message is not None:
+                raise ValueError(f"On rank {rank}: {message}") from failure
 
     def _copy_leader(self) -> None:
         state = [self.abstraction.state_dict() if self._leads else None]

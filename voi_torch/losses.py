@@ -21,6 +21,7 @@ from voi_torch.solver.terms import KLTerm, floored
 
 __all__ = [
     "ChainLoss",
+    "controlled_information",
     "distortion",
     "free_energy",
     "information",
@@ -145,15 +146,28 @@ def predictive_information(psi: Tensor, next_psi: Tensor) -> Tensor:
     It bounds ``I(X; X′) − D`` from below, so maximise it. It needs no state ids, which suits
     observations that never recur. Gradients flow to both arguments, ``[..., N, m]`` each.
     """
-    psi, next_psi = _read_psi(psi, "psi"), _read_psi(next_psi, "next_psi")
-    if psi.shape[:-1] != next_psi.shape[:-1]:
-        raise ValueError(
-            f"psi has shape {tuple(psi.shape)} and next_psi {tuple(next_psi.shape)}. "
-            "Pass one row of each for every transition."
-        )
+    psi, next_psi = _read_pair(psi, next_psi)
     with full_precision():
         joint = next_psi.to(psi.dtype).mT @ psi / psi.shape[-2]
     return -_plogp(joint.sum(-1)).sum(-1) - _conditional_entropy(joint)
+
+
+def controlled_information(psi: Tensor, actions: Any, next_psi: Tensor) -> Tensor:
+    """Return the information between action and next group, given the group before, ``[...]``.
+
+    Maximise it. Unlike :func:`predictive_information`, it gives nothing for a distractor that
+    can be predicted but not steered. The policy must not depend on more than the group does.
+
+    Args:
+        actions: Integers, ``[N]``.
+    """
+    psi, next_psi = _read_pair(psi, next_psi)
+    taken, n_actions = _renumber(actions, "actions", psi)
+    pairs = psi.unsqueeze(-2) * torch.nn.functional.one_hot(taken).unsqueeze(-1)
+    with full_precision():
+        joint = next_psi.to(psi.dtype).mT @ pairs.flatten(-2) / psi.shape[-2]
+    without = joint.unflatten(-1, (n_actions, -1)).sum(-2)
+    return _conditional_entropy(without) - _conditional_entropy(joint)
 
 
 def sampled_free_energy(psi: Tensor, next_states: Any, beta: float, states: Any = None) -> Tensor:
@@ -207,6 +221,16 @@ def _read_psi(psi: Any, name: str) -> Tensor:
             f"its least entry is {psi[tuple(row)].min().item():.4g}. Apply softmax(-1) to logits."
         )
     return psi / totals  # A softmax in half precision misses 1.
+
+
+def _read_pair(psi: Any, next_psi: Any) -> tuple[Tensor, Tensor]:
+    psi, next_psi = _read_psi(psi, "psi"), _read_psi(next_psi, "next_psi")
+    if psi.shape[:-1] != next_psi.shape[:-1]:
+        raise ValueError(
+            f"psi has shape {tuple(psi.shape)} and next_psi {tuple(next_psi.shape)}. "
+            "Pass one row of each for every transition."
+        )
+    return psi, next_psi
 
 
 def _read_beta(beta: float) -> float:

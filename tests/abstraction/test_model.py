@@ -47,15 +47,13 @@ def test_an_unseen_state_is_valued_like_those_seen_least():
 def test_a_state_explores_with_its_class_unless_that_is_in_doubt(sureness, action):
     # State 0 has not tried action 1, which state 1 found to be worse.
     experience = experience_of([0, 1, 1], [0, 0, 1], [1.0, 1.0, 0.0], 0, True)
-    explorer = one_class(experience, np.array([[sureness], [1]])).explorer(0, True, False)
+    explorer = one_class(experience, np.array([[sureness], [1]])).explorer(0, True)
 
     assert explorer.act(0) == action
 
 
 def test_a_decoded_explorer_waits_for_the_next_refit():
-    explorer = one_class(experience_of([0, 1], [0, 1], [1.0, 0.0], 0, True)).explorer(
-        0, True, False
-    )
+    explorer = one_class(experience_of([0, 1], [0, 1], [1.0, 0.0], 0, True)).explorer(0, True)
     for state in range(2, 100):
         explorer.learn(state, 0, 1.0, state, ended=True)
 

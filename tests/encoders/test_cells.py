@@ -55,7 +55,7 @@ def test_a_tree_tiles_its_range_with_small_boxes_where_the_data_is():
     inside = data[((data > low) & (data < high)).all(axis=1)]
     own = boxes[encoder.encode_batch(inside)]
 
-    assert len(boxes) == 100
+    assert len(boxes) == 200
     assert volumes.sum() == pytest.approx((high - low).prod())
     assert ((own[..., 0] <= inside) & (inside < own[..., 1])).all()
     assert volumes[encoder.encode([0, 0, 0])] < volumes.mean() / 3

@@ -7,7 +7,13 @@ import pytest
 from tests.abstraction.helpers import abstraction_for, explore, small_block_mdp
 from voi_torch import StateAbstraction, TransitionCounts
 from voi_torch.envs import AddDistractor, Lock, Scorer
-from voi_torch.exploration.stopping import MAX_STEPS, PATIENCE, Phase, next_phase
+from voi_torch.exploration.stopping import (
+    MAX_STEPS,
+    PATIENCE,
+    Phase,
+    next_phase,
+    next_phase_in_cells,
+)
 from voi_torch.exploration.trial import Trial
 from voi_torch.mdp.experience import RewardScale
 from voi_torch.mdp.planning import Plan
@@ -136,3 +142,37 @@ def test_refits_come_sooner_in_a_warm_up(warming_up, expected):
         abstraction.record(0, 0, 0.0, 1)
 
     assert abstraction.steps == expected
+
+
+@pytest.mark.parametrize(
+    ("reward", "steps", "gap", "expected"),
+    [
+        (1, 900, None, Phase.EXPLORING),
+        (1, 30_000, None, Phase.CHECKING),
+        (1, 30_000, 4, Phase.READY),
+        (1, 30_000, 20, Phase.EXPLORING),
+        (-1, 30_000, None, Phase.EXPLORING),
+        (-1, PATIENCE, None, Phase.READY),
+    ],
+)
+def test_cells_end_early_only_with_a_plan_that_none_could_beat(reward, steps, gap, expected):
+    # Action 0 stays, and action 1 ends the episode. If steps cost, it takes 30 tries on average.
+    counts, actions = TransitionCounts(1, 2), np.arange(600) % 2
+    counts.observe(
+        0 * actions, actions, reward, 0, (actions == 1) if reward > 0 else np.arange(600) % 60 == 1
+    )
+    plan = Plan(counts.experience()[1], 0.99)
+
+    assert next_phase_in_cells(plan, steps, gap, tolerance=0.1) is expected
+
+
+def test_a_plan_with_a_margin_avoids_the_edge_and_what_is_little_known():
+    # From state 0, actions lead to 1, where a slip is fatal, to 2, seldom seen, and to 3.
+    steps = [(0, a, a + 1, False) for a in range(3)] + [(1, 0, 1, False), (1, 1, 1, True)]
+    steps = 50 * [*steps, (3, 0, 3, False)] + [(2, 0, 2, False)]
+    counts, (states, actions, after, ended) = TransitionCounts(4, 3), np.transpose(steps)
+    counts.observe(states, actions, 1.0, after, ended)
+    plain, wary = (Plan(counts.experience()[1], 0.9, margin=x).q_values[0] for x in (False, True))
+
+    assert plain == pytest.approx([10] * 3)
+    assert wary[2] > max(wary[:2]) + 0.5

@@ -1,13 +1,16 @@
 """Files of format 2. They must open, whole, in every later release: never remake them."""
 
 import pickle
+from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 
 from tests.formats.test_version_1 import RUNS, play
 from voi_torch import StateAbstraction, checkpoint
+from voi_torch.envs import AddNoise
 from voi_torch.wrappers import AggregateObservation
 
 FOLDER = Path(__file__).parent / "version_2"
@@ -38,3 +41,19 @@ def test_a_state_dict_and_a_pickle_resume_the_warm_up(name):
             assert torch.equal(getattr(now, result), then[result])
         assert torch.equal(now.counts.to_tensor().to_dense(), then["counts"])
         assert [now.explore(state) for state in range(40)] == then["actions"]
+
+
+LEARNED = {
+    "colours": partial(gym.make, "voi_torch/VisualGrid-v0", size=2, rgb=True),
+    "noisy_cartpole": lambda: AddNoise(gym.make("CartPole-v1")),
+}
+
+
+@pytest.mark.parametrize("name", LEARNED)
+def test_a_learned_encoder_gives_the_same_rows(name):
+    abstraction = AggregateObservation(LEARNED[name](), frozen=True).abstraction
+    checkpoint.load(abstraction, FOLDER / f"{name}.pt")
+    then = torch.load(FOLDER / f"{name}_rows.pt")
+
+    assert len(then["psi"].argmax(1).unique()) >= 3
+    torch.testing.assert_close(abstraction.assign(then["observations"]), then["psi"])

@@ -134,3 +134,15 @@ def test_bad_input_is_named(call, message):
 
 def test_the_example_encoder_assigns_unseen_observations():
     assert train_encoder.main(train_encoder.Args(updates=200)) > 0.95
+
+
+def test_controlled_information_counts_what_actions_steer_and_no_distractor():
+    # The first bit becomes the action. The second is a distractor that never changes.
+    own, other, actions = torch.cartesian_prod(*[torch.arange(2)] * 3).T
+    groupings = [(own, actions), (other, other), (2 * own + other, 2 * actions + other)]
+    psi, next_psi = (torch.eye(4)[torch.stack(x)] for x in zip(*groupings, strict=True))
+    found = losses.controlled_information(psi.requires_grad_(), actions, next_psi)
+
+    assert (found / torch.tensor(2.0).log()).tolist() == pytest.approx([1, 0, 1], abs=1e-5)
+    assert losses.predictive_information(psi, next_psi)[1] > 0.69
+    assert torch.autograd.grad(found.sum(), psi)[0].isfinite().all()

@@ -14,9 +14,11 @@ import torch.distributed as dist
 from gymnasium import spaces
 from torch import nn
 
+from tests.latent.helpers import rollout, share_right, small_mazes
 from tests.wrappers.helpers import Line, Witness, counted, play, witnessed
 from voi_torch.abstraction import StateAbstraction
 from voi_torch.distributed import CountPool
+from voi_torch.encoders import LearnedEncoder
 from voi_torch.wrappers import AggregateObservation
 
 
@@ -92,6 +94,17 @@ def cells_come_from_the_first_rank(rank):
     assert_pooled(env)
 
 
+def an_encoder_is_fitted_to_the_steps_of_both(rank):
+    abstraction = StateAbstraction(1024, 4, encoder=LearnedEncoder())
+    pool, steps = CountPool(abstraction), rollout(small_mazes(), 500 + rank, seed=rank)[0]
+    with pytest.raises(ValueError, match=r"On rank 1: .*action"):
+        pool.learn(steps[0], steps[1] + 4 * rank, *steps[2:])
+    pool.learn(*steps)
+
+    assert (abstraction.steps, abstraction.n_groups) == (1001, 20)
+    assert share_right(abstraction, small_mazes()) == 1
+
+
 def what_cannot_be_pooled_is_refused_on_both(rank):
     with pytest.raises(ValueError, match="alike"):
         CountPool(StateAbstraction(3 + rank, 2))
@@ -145,5 +158,6 @@ if __name__ == "__main__":
     data_parallel_training_leaves_the_counts(rank)
     a_failed_refit_counts_nothing_twice(rank)
     cells_come_from_the_first_rank(rank)
+    an_encoder_is_fitted_to_the_steps_of_both(rank)
     what_cannot_be_pooled_is_refused_on_both(rank)
     dist.destroy_process_group()

@@ -66,7 +66,9 @@ def build_model(
     if len(last.values):
         values = carry(last.states, last.values, states, last.values.mean())
         values = scale.from_values(values, settings.discount)
-    model = Model(states, experience, scale, settings.discount, found, kinds, values)
+    model = Model(
+        states, experience, scale, settings.discount, found, kinds, values, settings.cells
+    )
     return model, undecoded_at
 
 

@@ -24,6 +24,8 @@ class Model:
         decoding: The classes to pool the states by, if any.
         kinds: States of different kinds, ``[n]``, are not pooled.
         values: Earlier values to start planning from, ``[n]``.
+        cells: The states are cells of a continuous space. They hide slow drifts, so plans in them
+            keep a margin.
 
     Attributes:
         units: The row of ``pooled`` for each state, ``[n]``: its class, or else itself.
@@ -39,9 +41,11 @@ class Model:
         decoding: Decoding | None = None,
         kinds: np.ndarray | int = 0,
         values: np.ndarray | None = None,
+        cells: bool = False,
     ) -> None:
         self.states, self.experience, self.scale = states, experience, scale
         self.discount, self.decoding, self._start = discount, decoding, values
+        self.cells = cells
         self.units, self.pooled = np.arange(len(states)), experience
         if decoding is not None:
             # Decoding knows nothing of the states in which episodes only end.
@@ -66,7 +70,7 @@ class Model:
     @cached_property
     def plan(self) -> Plan:
         start = None if self._start is None else self.unit_means(self._start)
-        return Plan(self.pooled, self.discount, start)
+        return Plan(self.pooled, self.discount, start, margin=self.cells)
 
     @cached_property
     def candidates(self) -> np.ndarray:
@@ -111,7 +115,7 @@ class Model:
         q = np.where(found[..., None], self.q_values[places], self.typical_q_values)
         return self.scale.to_values(q, self.discount)
 
-    def explorer(self, seed: int, rewarded: bool, cells: bool) -> Explorer:
+    def explorer(self, seed: int, rewarded: bool) -> Explorer:
         """Return an optimistic planner. States whose class is in doubt explore on their own."""
         units, pooled, scale = self.units, self.pooled, self.scale
         if self.decoding is not None:
@@ -123,7 +127,7 @@ class Model:
             scale = RewardScale.ignoring()
             pooled = pooled.rescaled(scale)
         rows = dict(zip(self.states.tolist(), units.tolist(), strict=True))
-        explorer = Explorer.planned(rows, pooled, scale, self.discount, seed, cells)
+        explorer = Explorer.planned(rows, pooled, scale, self.discount, seed, self.cells)
         if self.decoding is not None:
             explorer.patience = np.inf  # A new plan needs a new decoding, which waits for a refit.
         return explorer
@@ -131,5 +135,8 @@ class Model:
     def trial(self, seed: int) -> Trial:
         """Return an actor that plays the plan, and checks its values."""
         rows = {state: row for row, state in enumerate(self.states[self.known].tolist())}
-        table = self.plan.q_values[self.units[self.known]].tolist(), self.typical_q_values.tolist()
+        q, prior = self.plan.q_values[self.units[self.known]], self.typical_q_values
+        if self.cells:  # Their plan is checked against the best that any plan could do.
+            q, prior = (x - x.max(axis=-1, keepdims=True) + self.plan.ceiling for x in (q, prior))
+        table = q.tolist(), prior.tolist()
         return Trial(rows, *table, self.discount, self.scale, random.Random(seed))

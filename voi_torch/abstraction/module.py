@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from voi_torch._runtime import plain_tensors
-from voi_torch.abstraction import saving, schedule
+from voi_torch.abstraction import raw, saving, schedule
 from voi_torch.abstraction.aggregator import OnlineAggregator
 from voi_torch.abstraction.fit import Fit, build_model
 from voi_torch.abstraction.model import Model
@@ -177,6 +177,23 @@ class StateAbstraction(nn.Module):
             least = schedule.least_batch_interval(self._fit.steps, len(batch))
             self._count(batch, 0 if self._actor is not None and not self.warmed_up else least)
 
+    def learn(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        next_observations: Any,
+        terminated: Any = None,
+        truncated: Any = None,
+    ) -> None:
+        """Fit the encoder to logged steps if it is not fitted yet, count them all, and refit.
+
+        Pass each episode's steps in order. Observations come as a batch, or as a list.
+        """
+        if self.training:
+            columns = (actions, rewards, next_observations, terminated, truncated)
+            raw.learn(self, raw.read_raw_steps(self.n_actions, observations, *columns))
+
     def _count(self, batch: np.ndarray, least_interval: int) -> None:
         steps = self.counts.add_steps(batch)
         if self._actor is not None:
@@ -219,6 +236,13 @@ class StateAbstraction(nn.Module):
         """Return the states' soft assignments, ``[..., n_ids]``, on their device. Never learns."""
         return self.aggregator(states)
 
+    def assign(self, observations: Any) -> Tensor:
+        """Return the soft assignments of raw observations, on this module's device. Never learns.
+
+        A tensor or an array ``[..., *shape]``, or a dict or tuple of them, gives ``[..., n_ids]``.
+        """
+        return raw.assign(self, observations)
+
     @property
     def labels(self) -> Tensor:
         """The id of every ground state, ``[n_states]``."""
@@ -252,6 +276,8 @@ class StateAbstraction(nn.Module):
     @property
     def n_groups(self) -> int:
         """The number of ids in use. They need not be the lowest ones."""
+        if (n_found := getattr(self.encoder, "n_found", None)) is not None:
+            return len(np.unique(self.ids_of(np.arange(n_found))))
         return self._partition.n_groups
 
     @property
@@ -325,15 +351,18 @@ class StateAbstraction(nn.Module):
                 if self._fit.phase is Phase.CHECKING:
                     actor = self._actor = model.trial(seed)
                 else:
-                    actor = self._actor = model.explorer(
-                        seed, self.objective != "dynamics", self._settings.cells
-                    )
+                    actor = self._actor = model.explorer(seed, self.objective != "dynamics")
         return actor.act(state)
 
     @property
     def warmed_up(self) -> bool:
         """Whether the plan has passed its check in real episodes, or exploring on is futile."""
         return self._fit.phase is Phase.READY
+
+    @property
+    def checking(self) -> bool:
+        """Whether ``explore`` is playing the plan, to check it."""
+        return self._fit.phase is Phase.CHECKING
 
     def _current_settings(self) -> Settings:
         self._settings.cells = getattr(self.encoder, "continuous", False)

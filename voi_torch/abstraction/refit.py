@@ -79,8 +79,14 @@ def _next_phase(
 ) -> Phase:
     if last.phase is Phase.READY:
         return Phase.READY
-    gap = actor.gap / model.scale.unit if isinstance(actor, Trial) else None
+    gap = None
+    if isinstance(actor, Trial):
+        gap = (actor.worst_gap if model.cells else actor.gap) / model.scale.unit
     # Groups for any reward must be right wherever a later one may lead.
     strict = thorough or settings.objective == "dynamics"
     tolerance = stopping.THOROUGH_TOLERANCE if strict else stopping.TOLERANCE
+    if model.cells:
+        if actor is None:  # New cells are explored before their plan is checked.
+            return Phase.EXPLORING if steps < stopping.PATIENCE else Phase.READY
+        return stopping.next_phase_in_cells(model.plan, steps, gap, tolerance)
     return stopping.next_phase(model.experience, model.plan, steps, gap, tolerance)

@@ -51,8 +51,8 @@ class Settings:
     """What the groups preserve."""
     discount: float = 0.99
     """The planner's discount."""
-    encoder: Literal["tree", "grid", "kmeans"] | None = None
-    """The cells for Box observations."""
+    encoder: Literal["learned", "tree", "grid", "kmeans"] | None = None
+    """Turns Box observations into states. By default it is chosen from the steps."""
     action_bins: int | None = None
     """Levels on each axis of a continuous action."""
     max_states: int = 1_000_000

@@ -6,6 +6,7 @@ from voi_torch.encoders.discrete import DiscreteEncoder, MultiDiscreteEncoder
 from voi_torch.encoders.function import FunctionEncoder
 from voi_torch.encoders.grid import GridEncoder
 from voi_torch.encoders.kmeans import KMeansEncoder
+from voi_torch.encoders.learned import LearnedEncoder
 from voi_torch.encoders.lookup import ArrayLookupEncoder, LookupEncoder
 from voi_torch.encoders.tree import TreeEncoder
 
@@ -17,6 +18,7 @@ __all__ = [
     "FunctionEncoder",
     "GridEncoder",
     "KMeansEncoder",
+    "LearnedEncoder",
     "LookupEncoder",
     "MultiDiscreteEncoder",
     "StateLimitError",

@@ -1,12 +1,14 @@
 """What every encoder offers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from voi_torch.encoders.batches import unstack
+from voi_torch.encoders.batches import RawSteps, length, on_host, stacked, unstack
 
 MAX_STATES = 1_000_000
 
@@ -25,11 +27,13 @@ class Encoder(nn.Module):
         n_states: The number of ground states, or an upper limit on it.
         adaptive: Whether a warm-up from no data may move the cells, with ``fit``.
         continuous: Whether states are cells of a continuous space.
+        settled: Whether its last fit confirmed the one before, so that a warm-up may trust it.
     """
 
     n_states: int
     adaptive: bool = False
     continuous: bool = False
+    settled: bool = True
 
     @property
     def fixed(self) -> bool:
@@ -52,6 +56,44 @@ class Encoder(nn.Module):
 
     def place_cells(self, observations: Any) -> None:
         """Move the cells to suit a batch. States handed out earlier lose their meaning."""
+
+    def learn(self, steps: RawSteps, final: bool) -> bool:
+        """Fit to whole steps, for the last time if ``final``. Say whether any state changed."""
+        self.place_cells(on_host(stacked(steps.before)))
+        if final:
+            self.settle()
+        return True
+
+    def settle(self) -> None:
+        """Keep the states as they are from now on."""
+        self.adaptive = False
+
+    def meet(self, observation: Any) -> int:
+        """Encode an observation of a warm-up, which may found a new state."""
+        return self.encode(observation)
+
+    def meet_batch(self, observations: Any) -> np.ndarray:
+        return self.encode_batch(observations)
+
+    def posterior(self, observations: Any) -> tuple[Tensor, Tensor] | None:
+        """Return chances ``[B, k]`` of the states ``[k]``, or ``None`` if there is never doubt."""
+        return None
+
+    def batch_shape(self, observations: Any) -> tuple[int, ...]:
+        """Return the leading axes. Where an observation's own shape is unknown, there is one."""
+        if (bounds := getattr(self, "_bounds", None) or getattr(self, "bounds", None)) is None:
+            return (length(observations),)
+        return tuple(np.shape(observations))[: np.ndim(observations) - len(bounds.shape)]
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Encode without adding to any table."""
+        training = self.training
+        self.eval()
+        try:
+            yield
+        finally:
+            self.train(training)
 
     def forward(self, observations: Any) -> Tensor:
         """Return the states of a batch as a tensor, on the device of a tensor input."""

@@ -1,10 +1,79 @@
 """Batches of observations: an array, or a tuple or dict of batches, or a sequence of strings."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+
+from voi_torch.chains.states import to_numpy
+
+_CHUNK = 512
+
+
+class RawSteps(NamedTuple):
+    """Steps between observations, which come as a batch or as a list."""
+
+    before: Any
+    actions: np.ndarray
+    rewards: np.ndarray
+    after: Any
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+    def on_host(self) -> "RawSteps":
+        """Return the same steps, with the observations as lists of NumPy values."""
+        before, after = (list(unstack(on_host(stacked(x)))) for x in (self.before, self.after))
+        return self._replace(before=before, after=after)
+
+    @classmethod
+    def joined(cls, parts: Sequence["RawSteps"]) -> "RawSteps":
+        """Join what ``on_host`` returned."""
+        columns: list[Any] = [
+            [*chain(*items)] if isinstance(items[0], list) else np.concatenate(items)
+            for items in zip(*parts, strict=True)
+        ]
+        return cls(*columns)
+
+
+def map_leaves(function: Callable[[Any, Any], Any], batch: Any, path: tuple[Any, ...] = ()) -> Any:
+    """Return the same dicts and tuples, with ``function(path, array)`` in place of each array."""
+    if isinstance(batch, Mapping):
+        return {key: map_leaves(function, item, (*path, key)) for key, item in batch.items()}
+    if isinstance(batch, tuple) and not all(isinstance(item, str) for item in batch):
+        return tuple(map_leaves(function, item, (*path, i)) for i, item in enumerate(batch))
+    return function(path, batch)
+
+
+def on_host(batch: Any) -> Any:
+    """Return the same batch, with NumPy arrays in place of tensors."""
+    return map_leaves(
+        lambda _, x: to_numpy(x, "An observation") if isinstance(x, torch.Tensor) else x, batch
+    )
+
+
+def length(batch: Any) -> int:
+    lengths: list[int] = []
+    map_leaves(lambda _, leaf: lengths.append(len(leaf)), batch)
+    return lengths[0]
+
+
+def take(batch: Any, places: Any) -> Any:
+    """Return the observations at these places, of a batch or a list, as a batch."""
+    if isinstance(batch, list):
+        return stack(batch[places] if isinstance(places, slice) else [batch[i] for i in places])
+    return map_leaves(lambda _, leaf: leaf[places], batch)
+
+
+def chunks(batch: Any) -> Iterator[Any]:
+    """Yield a batch or a list in small batches."""
+    return (take(batch, slice(i, i + _CHUNK)) for i in range(0, length(batch), _CHUNK))
+
+
+def stacked(batch: Any) -> Any:
+    return stack(batch) if isinstance(batch, list) else batch
 
 
 def unstack(batch: Any) -> Sequence[Any]:
@@ -24,6 +93,8 @@ def stack(observations: Sequence[Any]) -> Any:
         return {key: stack([item[key] for item in observations]) for key in first}
     if isinstance(first, tuple):
         return tuple(stack(column) for column in zip(*observations, strict=True))
+    if isinstance(first, torch.Tensor):
+        return torch.stack(list(observations))
     return list(observations) if isinstance(first, str) else np.asarray(observations)
 
 

@@ -79,6 +79,13 @@ class Bounds:
             self.reject(array[position], f" at position {position} of the batch")
         return columns
 
+    def rows(self, batch: Any) -> np.ndarray:
+        """Return a checked batch as it is, which is quicker than ``columns`` for large arrays."""
+        array = self.array(batch, batch_axes=1)
+        if not self._inside(array.reshape(len(array), self.low.size).T).all():
+            self.columns(array)
+        return array
+
     def check(self, value: Any) -> np.ndarray:
         """Return one checked array, flattened."""
         flat = self.array(value).reshape(-1)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from voi_torch.encoders.base import MAX_STATES, Encoder, NumberingEncoder, describe
-from voi_torch.encoders.batches import stack
+from voi_torch.encoders.batches import stacked
 from voi_torch.encoders.discrete import row_major_strides
 from voi_torch.encoders.lookup import ArrayLookupEncoder
 
@@ -56,7 +56,7 @@ class CompositeEncoder(NumberingEncoder):
     @adaptive.setter
     def adaptive(self, value: bool) -> None:
         for _, encoder in self._parts:
-            encoder.adaptive = value and encoder.adaptive
+            encoder.adaptive = value and encoder.continuous
 
     @property
     def fixed(self) -> bool:
@@ -66,9 +66,9 @@ class CompositeEncoder(NumberingEncoder):
         state, states = 0, []
         for paths, encoder in self._parts:
             try:
-                states.append(encoder.encode(_select(observation, paths, batched=False)))
+                states.append(encoder.encode(select(observation, paths, batched=False)))
             except ValueError as error:
-                raise _located(error, paths) from None
+                raise located(error, paths) from None
             state = state * encoder.n_states + states[-1]
         self._refuse_extra_parts(observation)
         return state if self.lookup is None else self.lookup.encode(states)
@@ -79,29 +79,35 @@ class CompositeEncoder(NumberingEncoder):
         columns = []
         for paths, encoder in self._parts:
             try:
-                columns.append(encoder.encode_batch(_select(observations, paths, batched=True)))
+                columns.append(encoder.encode_batch(select(observations, paths, batched=True)))
             except ValueError as error:
-                raise _located(error, paths) from None
+                raise located(error, paths) from None
         self._refuse_extra_parts(observations)
         states = np.stack(columns, axis=1)
         return states @ self._strides if self.lookup is None else self.lookup.encode_batch(states)
 
     def fit(self, observations: Any) -> Self:
-        return super().fit(stack(observations) if isinstance(observations, list) else observations)
+        return super().fit(stacked(observations))
 
     def place_cells(self, observations: Any) -> None:
         moving = [(paths, encoder) for paths, encoder in self._parts if encoder.adaptive]
         for paths, encoder in moving:
-            encoder.place_cells(_select(observations, paths, batched=True))
+            encoder.place_cells(select(observations, paths, batched=True))
         if moving and self.lookup is not None:
             self.lookup.clear()
+
+    def batch_shape(self, observations: Any) -> tuple[int, ...]:
+        for paths, encoder in self._parts:
+            if len(paths) == 1:
+                return encoder.batch_shape(select(observations, paths, batched=True))
+        return super().batch_shape(observations)
 
     def _layout(self) -> str:
         return f"parts {[(paths, encoder.n_states) for paths, encoder in self._parts]}"
 
     def _refuse_extra_parts(self, observation: Any) -> None:
         for path, length in self._lengths:
-            whole = _select(observation, [path], batched=False) if path else observation
+            whole = select(observation, [path], batched=False) if path else observation
             if len(whole) != length:
                 raise ValueError(
                     f"Observation {describe(whole)} has {len(whole)} parts, but its space has "
@@ -109,7 +115,7 @@ class CompositeEncoder(NumberingEncoder):
                 )
 
 
-def _select(observation: Any, paths: list[Path], *, batched: bool) -> Any:
+def select(observation: Any, paths: list[Path], *, batched: bool) -> Any:
     values = []
     for path in paths:
         value = observation
@@ -126,6 +132,6 @@ def _select(observation: Any, paths: list[Path], *, batched: bool) -> Any:
     )
 
 
-def _located(error: ValueError, paths: list[Path]) -> ValueError:
+def located(error: ValueError, paths: list[Path]) -> ValueError:
     names = ", ".join("".join(f"[{key!r}]" for key in path) for path in paths)
     return ValueError(f"In observation{names}: {error}")

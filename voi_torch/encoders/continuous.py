@@ -98,4 +98,4 @@ class ContinuousEncoder(Encoder):
 
 def affordable_cells(limit: int, n_observations: int) -> int:
     """Return how many cells to fit: with more, each has too few steps to tell actions apart."""
-    return min(limit, max(64, n_observations // 50))
+    return min(limit, max(64, n_observations // 25))

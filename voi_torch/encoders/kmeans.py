@@ -17,7 +17,7 @@ _LLOYD_STEPS = 6
 class KMeansEncoder(ContinuousEncoder):
     """Give each observation the nearest of ``n_cells`` centres, with every axis standardised.
 
-    A fit makes at most one cell for every 50 observations, or 64 if that is more.
+    A fit makes at most one cell for every 25 observations, or 64 if that is more.
 
     Args:
         low: Lower limits of the box in which centres lie, at random, until they are fitted.

@@ -20,7 +20,7 @@ class TreeEncoder(ContinuousEncoder):
     """Halve, again and again, the box whose points are most spread out.
 
     Cuts lie on a fine lattice, and a table gives the box of each lattice point, so encoding
-    costs no more than it does for a grid. A fit makes at most one cell for every 50
+    costs no more than it does for a grid. A fit makes at most one cell for every 25
     observations, or 64 if that is more.
 
     Args:

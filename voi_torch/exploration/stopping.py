@@ -14,6 +14,8 @@ MAX_STEPS = 1_000_000
 PATIENCE = 100_000
 #: Both "seldom" and the share of the plan's gain by which its prediction may be off.
 TOLERANCE, THOROUGH_TOLERANCE = 0.1, 0.004
+#: With fewer steps, cells are too coarse for a short check to be trusted.
+_FINE_CELLS = 25_000
 #: With this many steps for each pair, no plan that passes is going to turn up.
 _EXHAUSTING_TRIES = 200
 
@@ -48,6 +50,20 @@ def next_phase(
     if gap is None:
         return Phase.CHECKING
     return Phase.READY if gap <= tolerance * plan.stake else Phase.EXPLORING
+
+
+def next_phase_in_cells(plan: Plan, steps: int, gap: float | None, tolerance: float) -> Phase:
+    """Return what follows where the states are cells, which could always be finer.
+
+    A coarse plan can predict itself well. So only one that no plan could beat ends a warm-up early.
+
+    Args:
+        gap: How far real returns may have been from the ceiling, if a plan has just been played.
+    """
+    if steps >= PATIENCE or (gap is not None and gap < tolerance * plan.stake):
+        return Phase.READY
+    promising = steps >= _FINE_CELLS and plan.ceiling - plan.optimum < plan.stake / 2
+    return Phase.CHECKING if promising and gap is None else Phase.EXPLORING
 
 
 def new_states(experience: Experience) -> float:

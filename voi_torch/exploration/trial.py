@@ -31,9 +31,16 @@ class Trial(Actor):
     @property
     def gap(self) -> float:
         """How far an episode's discounted return was from the prediction, less a standard error."""
+        return self._per_episode(abs(self.errors) - math.sqrt(self.squares))
+
+    @property
+    def worst_gap(self) -> float:
+        """The same if the very next step had lost all that an episode is predicted to earn."""
+        return self._per_episode(abs(self.errors) + abs(max(self.prior)))
+
+    def _per_episode(self, error: float) -> float:
         episodes = self.steps - self.discount * (self.steps - self.endings)
-        beyond_chance = abs(self.errors) - math.sqrt(self.squares)
-        return beyond_chance / episodes * self.scale.unit if episodes else math.inf
+        return error / episodes * self.scale.unit if episodes else math.inf
 
     def saved(self) -> dict[str, Any]:
         numbers = [self.errors, self.steps, self.endings, self.squares]

@@ -20,7 +20,7 @@ class Wanderer:
         self._rng = random.Random(seed)
         self._queues: dict[int, list[int]] = {}
         self._rewards: set[float] = set()
-        self._endings = 0
+        self._endings, self.found_signal = 0, False
 
     def act(self, environment: int) -> int:
         """Return the next action for one of the environments."""
@@ -30,8 +30,13 @@ class Wanderer:
             queue += [self._rng.randrange(self._n_actions)] * hold
         return queue.pop()
 
-    def found_signal(self, reward: float, terminated: bool) -> bool:
-        """Note a step's outcome, and return whether the planner can take over."""
-        self._rewards.add(reward)
-        self._endings += terminated
-        return len(self._rewards) > 1 or self._endings >= _ENDINGS_NEEDED
+    def act_once(self) -> int:
+        """Return a random action that is not held, as tests of what actions move need."""
+        return self._rng.randrange(self._n_actions)
+
+    def note(self, reward: float, terminated: bool) -> None:
+        """Take note of a step's outcome."""
+        if not self.found_signal:
+            self._rewards.add(reward)
+            self._endings += terminated
+            self.found_signal = len(self._rewards) > 1 or self._endings >= _ENDINGS_NEEDED

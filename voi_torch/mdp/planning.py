@@ -3,6 +3,7 @@
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse as sp
 
 from voi_torch.chains.linear import Csr, entry_rows
 from voi_torch.mdp.bellman import evaluate_chain, optimal_q_values
@@ -11,6 +12,7 @@ from voi_torch.mdp.experience import Experience, number_distinct
 _TOLERANCE = 1e-5
 #: The share of random actions under which ``Plan.occupancy`` is taken.
 _EPSILON = 0.3
+_SLIP, _DOOM = 0.1, 0.05
 
 
 def solve(
@@ -24,6 +26,9 @@ def solve(
 class Plan:
     """The solution of an experience's cautious model.
 
+    Args:
+        margin: Keep away from failure and from what is little known.
+
     Attributes:
         q_values: ``[n, A]``.
         values: ``[n]``.
@@ -31,14 +36,30 @@ class Plan:
     """
 
     def __init__(
-        self, experience: Experience, discount: float, start: np.ndarray | None = None
+        self,
+        experience: Experience,
+        discount: float,
+        start: np.ndarray | None = None,
+        margin: bool = False,
     ) -> None:
         self.experience, self.discount = experience, discount
         self.transitions, self.rewards = experience.cautious_model(discount)
+        self._first = np.arange(0, self.rewards.size, experience.n_actions)
+        if margin:
+            self._keep_margin()
         self.q_values = solve(self.transitions, self.rewards, discount, start)
         self.policy = self.q_values.argmax(axis=1)
-        self._first = np.arange(0, self.rewards.size, experience.n_actions)
         self.values = self.q_values.take(self._first + self.policy)
+
+    def _keep_margin(self) -> None:
+        """Let some actions be random, and add a trace of the worst outcome to each pair's tries."""
+        e, chances = self.experience, _SLIP * self._uniform
+        slipping = self._chain(chances).to_scipy()[np.arange(e.n_states).repeat(e.n_actions)]
+        doom = _DOOM / (e.tries + 1)
+        steps = (1 - _SLIP) * self.transitions.to_scipy() + slipping
+        self.transitions = Csr.of(sp.diags_array(1 - doom.ravel(), format="csr") @ steps)
+        self.rewards = (1 - _SLIP) * self.rewards + (chances * self.rewards).sum(1, keepdims=True)
+        self.rewards += doom * self.discount * min(e.reward_range[0], 0) / (1 - self.discount)
 
     @cached_property
     def optimum(self) -> float:
@@ -60,6 +81,11 @@ class Plan:
         if floor < self._idle_value < self.optimum and not self.idles:
             floor = self._idle_value
         return self.optimum - floor
+
+    @property
+    def ceiling(self) -> float:
+        """The return of earning the highest reward for ever or, if that is a cost, nothing."""
+        return max(self.experience.reward_range[1], 0) / (1 - self.discount)
 
     @property
     def idles(self) -> bool:

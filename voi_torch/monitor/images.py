@@ -7,6 +7,7 @@ _SIDE = 320
 _LEFT, _TOP, _RIGHT, _BOTTOM = 70, 36, 30, 56
 # TensorBoard shows pictures at half this size, so lines and letters are twice as heavy as usual.
 _FONT = 22
+_THUMBNAIL, _EXAMPLES, _GALLERY_ROWS = 48, 3, 20
 _WHITE, _BLUE, _GREY = (255, 255, 255), (13, 71, 161), (70, 70, 70)
 
 
@@ -21,6 +22,26 @@ def heat_map(probabilities: np.ndarray, rows: str, columns: str, ids: np.ndarray
     for column in range(0, len(ids), -(-len(ids) // 10)):
         middle, name = (column + 0.5) * _SIDE / len(ids), str(ids[column])
         draw.text((_LEFT + middle, _TOP + _SIDE + 6), name, _GREY, anchor="mt")
+    return np.array(image)
+
+
+def gallery(pictures: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Draw a row for each group, with its id and the first few of its ``[k, h, w, 3]`` pictures."""
+    height, width = pictures.shape[1:3]
+    zoom = max(min(_THUMBNAIL // height, 4 * _THUMBNAIL // width), 1)
+    height, width = max(zoom * height, _FONT), zoom * width
+    groups = np.unique(ids)
+    n_columns = -(-len(groups) // _GALLERY_ROWS)
+    span = _LEFT + _EXAMPLES * (width + 4)
+    size = n_columns * span, min(len(groups), _GALLERY_ROWS) * (height + 4)
+    draw = ImageDraw.Draw(image := Image.new("RGB", size, _WHITE))
+    draw.font = ImageFont.load_default(_FONT)
+    for place, group in enumerate(groups):
+        x, y = place // _GALLERY_ROWS * span + _LEFT, place % _GALLERY_ROWS * (height + 4)
+        draw.text((x - 8, y + height / 2), str(group), _GREY, anchor="rm")
+        for i, pixels in enumerate(pictures[ids == group][:_EXAMPLES]):
+            tile = Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST)
+            image.paste(tile, (x + i * (width + 4), y))
     return np.array(image)
 
 

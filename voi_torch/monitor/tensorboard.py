@@ -81,8 +81,13 @@ class TensorBoardMonitor:
         shown = states[np.linspace(0, len(states) - 1, min(len(states), _PSI_ROWS)).astype(int)]
         phi, curve = to_numpy(report.phi, "phi"), to_numpy(report.curve, "curve")
         psi = self._abstraction.psi_of(shown)
-        return {
+        pictures = {
             "phi": images.heat_map(phi[np.ix_(used, used)], "from group", "to group", used),
             "psi": images.heat_map(psi[:, used], f"{len(states):,} states, sorted", "group", used),
             "curve": images.information_curve(curve[:, 1], curve[:, 2], curve[:, 0]),
         }
+        if (examples := getattr(self._abstraction.encoder, "examples", None)) is not None:
+            pictures["examples"] = images.gallery(
+                examples[0], self._abstraction.ids_of(examples[1])
+            )
+        return pictures

@@ -4,8 +4,8 @@ import inspect
 import os
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypedDict
 
 import numpy as np
@@ -78,9 +78,16 @@ class WrapperCore:
             warmup_steps = read_count(warmup_steps, "warmup_steps")
         seed = settings.get("seed", 0)
         self._actions = make_actions(action_space, action_bins, seed=seed)
+        make = partial(
+            make_encoder,
+            observation_space,
+            max_states=max_states,
+            seed=seed,
+            has_actions=self._actions.n_actions > 1,
+        )
         self._shares = abstraction is not None
         if abstraction is None:
-            made = make_encoder(observation_space, encoder, max_states=max_states, seed=seed)
+            made = make(encoder)
             if max_groups is not None:
                 settings["max_groups"] = max_groups
             abstraction = StateAbstraction(
@@ -88,7 +95,7 @@ class WrapperCore:
             )
         else:
             _check_settings(abstraction, max_groups, self._actions.n_actions, settings)
-            _give_encoder(abstraction, observation_space, encoder, max_states, seed)
+            _give_encoder(abstraction, observation_space, encoder, make)
         self._warmup_steps, self._progress = warmup_steps, progress
         self._soft, self._online, self._frozen = soft, online is None or online, bool(frozen)
         self._warnings: set[str] = set()
@@ -209,6 +216,11 @@ class WrapperCore:
                 abstraction.refit()  # Logged data replace the warm-up.
             else:
                 self._finish_warm_up(self._warmup_steps, _warmup_seed(seed), options)
+        elif self._learning and not getattr(abstraction.encoder, "fitted", True):
+            raise ValueError(
+                "These observations need a learned encoder, which learns in the warm-up. Leave "
+                "out warmup_steps=0, or first call env.abstraction.learn with logged steps."
+            )
         elif not abstraction.version and abstraction.n_ids < abstraction.n_states:
             self._warn_if_groups_never_come()
 
@@ -216,13 +228,12 @@ class WrapperCore:
         """Warm up until ready, from wherever an interrupt or a checkpoint left off."""
         abstraction = self._abstraction
         encoder: Any = abstraction.encoder
-        steps, until_ready = limit or warmup.most_steps(abstraction), True
         if abstraction.warmup_unfinished:
             if encoder.adaptive:  # The raw observations that would place the cells are gone.
                 abstraction.clear()
-            steps, until_ready = max(steps - abstraction.steps, 1), not encoder.continuous
+            limit = max((limit or warmup.most_steps(abstraction)) - abstraction.steps, 1)
         abstraction.warmup_unfinished = True
-        return self._warm_up(steps, until_ready, seed, options)
+        return self._warm_up(limit, True, seed, options)
 
     def _warm_up(self, steps: int | None, until_ready: bool, seed: int | None, options: Any) -> int:
         abstraction = self._abstraction
@@ -281,21 +292,12 @@ class _ReadOnly:
         self._encoder = encoder
 
     def encode(self, observation: Any) -> int:
-        with self._not_learning():
+        with self._encoder.frozen():
             return self._encoder.encode(observation)
 
     def encode_batch(self, observations: Any) -> np.ndarray:
-        with self._not_learning():
+        with self._encoder.frozen():
             return self._encoder.encode_batch(observations)
-
-    @contextmanager
-    def _not_learning(self) -> Iterator[None]:
-        training = self._encoder.training
-        self._encoder.eval()
-        try:
-            yield
-        finally:
-            self._encoder.train(training)
 
 
 def _warmup_seed(seed: Any) -> int | None:
@@ -337,7 +339,7 @@ def _check_settings(
 
 
 def _give_encoder(
-    abstraction: StateAbstraction, space: Space, choice: EncoderChoice, max_states: int, seed: int
+    abstraction: StateAbstraction, space: Space, choice: EncoderChoice, make: Callable[..., Encoder]
 ) -> None:
     """Check a shared abstraction's encoder against ``space``, or give it one if it has none."""
     present = abstraction.encoder
@@ -346,7 +348,7 @@ def _give_encoder(
             raise ValueError("The abstraction already has an encoder. Leave encoder= out.")
         if not isinstance(present, MultiDiscreteEncoder):
             return
-    encoder = make_encoder(space, choice, max_states=max_states, seed=seed)
+    encoder = make(choice)
     if encoder.n_states != abstraction.n_states:
         raise ValueError(
             f"The abstraction has {abstraction.n_states:,} states, but {space} gives "

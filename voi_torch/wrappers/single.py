@@ -30,8 +30,8 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
         env: The environment.
         max_groups: The most groups to use, 64 by default.
         abstraction: An existing ``StateAbstraction`` to share. Its data replace the warm-up.
-        encoder: Turns observations into ground states: an ``Encoder``, a function, ``"tree"``,
-            ``"grid"`` or ``"kmeans"``. By default it is chosen from the observation space.
+        encoder: Turns observations into ground states: an ``Encoder``, a function, ``"learned"``,
+            ``"tree"``, ``"grid"`` or ``"kmeans"``. By default the space and the steps decide.
         max_states: The limit on distinct ground states, 1,000,000 by default.
         action_bins: Levels on each axis of a continuous action. 1 ignores actions.
         warmup_steps: The most steps of the first reset's warm-up, which by default ends when

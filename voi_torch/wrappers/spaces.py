@@ -18,6 +18,7 @@ from voi_torch.encoders import (
     FunctionEncoder,
     GridEncoder,
     KMeansEncoder,
+    LearnedEncoder,
     LookupEncoder,
     MultiDiscreteEncoder,
     TreeEncoder,
@@ -27,7 +28,9 @@ from voi_torch.encoders.batches import unstack
 from voi_torch.encoders.bounds import Bounds
 from voi_torch.encoders.composite import Path
 from voi_torch.encoders.continuous import ContinuousEncoder
+from voi_torch.encoders.front import Front, Part
 from voi_torch.encoders.tree import MAX_AXES
+from voi_torch.latent.states import MAX_CELLS
 
 MAX_ACTIONS = 4096
 MAX_REALS = 512
@@ -37,27 +40,61 @@ _Container = spaces.Dict | spaces.Tuple
 
 
 def make_encoder(
-    space: Space, encoder: EncoderChoice = None, *, max_states: int = MAX_STATES, seed: int = 0
+    space: Space,
+    encoder: EncoderChoice = None,
+    *,
+    max_states: int = MAX_STATES,
+    seed: int = 0,
+    has_actions: bool = True,
 ) -> Encoder:
     """Return the encoder for one environment's observation space.
 
     Args:
         space: The observation space.
-        encoder: An ``Encoder``; a function of one observation; ``"tree"``, ``"grid"`` or
-            ``"kmeans"`` for the cells of ``Box`` parts; or ``None`` to choose from the space.
+        encoder: An ``Encoder``; a function of one observation; ``"learned"``; ``"tree"``,
+            ``"grid"`` or ``"kmeans"`` for the cells of ``Box`` parts; or ``None`` to choose.
         max_states: Larger spaces are numbered as their observations appear, up to this many.
         seed: Seeds the placing of cells.
+        has_actions: If not, nothing is moved, and plain cells are preferred.
     """
     max_states = read_count(max_states, "max_states", least=1)
     if isinstance(encoder, Encoder):
         return _restricted(encoder, space)
     if callable(encoder):
         return _restricted(FunctionEncoder(encoder, max_states=max_states), space)
-    if encoder not in (None, "tree", "grid", "kmeans"):
+    if encoder not in (None, "learned", "tree", "grid", "kmeans"):
         raise ValueError(
-            f"encoder must be 'tree', 'grid', 'kmeans', an Encoder or a function, not {encoder!r}."
+            "encoder must be 'learned', 'tree', 'grid', 'kmeans', an Encoder or a function, "
+            f"not {encoder!r}."
         )
+    parts = _numeric_parts(space)
+    n_reals = sum(math.prod(p.shape) for p in parts if p.bounds and not p.bounds.whole)
+    if encoder == "learned" or (encoder is None and n_reals > MAX_REALS):
+        return _restricted(LearnedEncoder(seed=seed), space)
+    plain = _plain_encoder(space, encoder, max_states, seed)
+    if encoder or not (parts and has_actions) or plain.fixed or plain.n_states < MAX_CELLS:
+        return plain
+    if not Front.can_read(parts):
+        return plain
+    return _restricted(LearnedEncoder(seed=seed, plain=plain), space)
 
+
+def _numeric_parts(space: Space) -> list[Part]:
+    """Return the arrays that make up a space, or nothing if any part is of another kind."""
+    parts = []
+    for path, leaf in _nodes(space):
+        if limits := _integer_limits(leaf):
+            names = isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
+            parts.append(Part(path, limits[0].shape, Bounds(*limits, whole=True), names))
+        elif isinstance(leaf, spaces.Box):
+            bounds = Bounds(leaf.low.astype(float), leaf.high.astype(float), whole=False)
+            parts.append(Part(path, leaf.shape, bounds))
+        elif not isinstance(leaf, _Container):
+            return []
+    return parts
+
+
+def _plain_encoder(space: Space, encoder: str | None, max_states: int, seed: int) -> Encoder:
     boxes: dict[Path, spaces.Box] = {}
     parts: list[tuple[list[Path], Encoder]] = []
     for path, leaf in _nodes(space):
@@ -81,7 +118,14 @@ def make_encoder(
 
 def _restricted(encoder: Encoder, space: Space) -> Encoder:
     """Make the user's encoder refuse what lies outside a space of arrays."""
-    if isinstance(encoder, ContinuousEncoder) and isinstance(space, spaces.Box):
+    if isinstance(encoder, LearnedEncoder):
+        if not (parts := _numeric_parts(space)):
+            raise TypeError(
+                f"A LearnedEncoder reads arrays of numbers, not {describe(space)}. Drop the other "
+                "parts, for example with gymnasium.wrappers.FilterObservation."
+            )
+        encoder.restrict(parts)
+    elif isinstance(encoder, ContinuousEncoder) and isinstance(space, spaces.Box):
         encoder.restrict(space.low, space.high)
     elif isinstance(encoder, FunctionEncoder) and (limits := _integer_limits(space)):
         encoder.bounds = Bounds(*limits, whole=True)
@@ -143,7 +187,7 @@ def _box_encoder(boxes: list[spaces.Box], kind: str | None, seed: int) -> Encode
     if low.size > MAX_REALS:
         raise ValueError(
             f"Observations hold {low.size:,} real numbers, and cells are fitted to at most "
-            f"{MAX_REALS}. Pass encoder=, a function that reduces an observation to a few features."
+            f"{MAX_REALS}. Use encoder='learned', or a function that reduces an observation."
         )
     encoder: ContinuousEncoder
     if kind == "kmeans" or (kind is None and low.size > MAX_AXES):

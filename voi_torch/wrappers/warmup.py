@@ -1,23 +1,23 @@
 """The warm-up: the planner explores until the groups are worth handing to an agent."""
 
-import copy
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
 import numpy as np
 from tqdm.auto import tqdm
 
-from voi_torch.abstraction import StateAbstraction
+from voi_torch.abstraction import StateAbstraction, raw
 from voi_torch.chains.states import read_count
 from voi_torch.encoders import Encoder
-from voi_torch.encoders.batches import detach, stack, unstack
+from voi_torch.encoders.batches import detach, unstack
 from voi_torch.exploration import stopping
 from voi_torch.exploration.wandering import Wanderer
+from voi_torch.wrappers.history import History
 from voi_torch.wrappers.spaces import Actions
 
-_FIRST_FIT = 500
+_FIRST_FIT = 375
 _LONGEST_EPISODE = 1000
 
 
@@ -49,9 +49,9 @@ class VectorSource(Protocol):
 
 
 def most_steps(abstraction: StateAbstraction) -> int:
-    """Return the default limit. Cells that are placed from the data use all of it."""
-    continuous = cast(Encoder, abstraction.encoder).continuous
-    return stopping.PATIENCE if continuous else stopping.MAX_STEPS
+    """Return the default limit. Only where states are discrete can all pairs be tried."""
+    encoder = raw.encoder_of(abstraction)
+    return stopping.MAX_STEPS if encoder.settled and not encoder.continuous else stopping.PATIENCE
 
 
 def warm_up(
@@ -66,8 +66,8 @@ def warm_up(
 ) -> int:
     """Let the planner act in ``source``, count what happens, and refit.
 
-    If nothing has been counted yet, an adaptive encoder's cells are placed again each time the
-    data doubles, and all steps so far are recounted in the new cells.
+    If nothing has been counted yet, an adaptive encoder is fitted again and again as the data
+    grow, and all steps so far are recounted in its new states.
 
     Args:
         source: One environment or many. It is reset first, and left in mid-episode.
@@ -75,17 +75,15 @@ def warm_up(
         actions: The numbering of the source's actions.
         steps: Transitions to collect, rounded up to a whole step of all environments.
             ``None`` is ``most_steps`` with ``until_ready``.
-        until_ready: Stop early once the abstraction is warmed up. While cells still move there
-            is no telling, so all steps are used.
+        until_ready: Stop early once the abstraction is warmed up.
         seed: Seeds the first reset.
         progress: Show a progress bar. ``None`` shows it only on a terminal.
 
     Returns:
         The number of transitions counted.
     """
-    if steps is None:
-        steps, until_ready = most_steps(abstraction), True
-    if not read_count(steps, "The warm-up's steps"):
+    until_ready |= steps is None
+    if steps is not None and not read_count(steps, "The warm-up's steps"):
         return 0
     if not abstraction.training:
         raise RuntimeError("A frozen abstraction cannot warm up. Call its train() first.")
@@ -93,45 +91,59 @@ def warm_up(
         source, abstraction, actions, seed
     )
     player.reset(seed)
-    fits = _fit_times(steps) if player.history is not None else []
-    until_ready = until_ready and not fits
-    done = 0
+    encoder, done, limit = player.encoder, 0, steps or most_steps(abstraction)
+    next_fit = _next_fit(0, limit, encoder)
     hide = None if progress is None else not progress
     total = None if until_ready else steps
     with tqdm(total=total, desc="Warm-up", unit="step", leave=False, disable=hide) as bar:
-        while done < steps and not (until_ready and done and abstraction.warmed_up):
+        while done < limit:
             done += player.step()
             if done - bar.n >= 64:
-                bar.update(min(done, steps) - bar.n)
-            if fits and done >= fits[0]:
-                fits = [time for time in fits if time > done]
-                player.move_cells(last=not fits)
+                bar.update(min(done, limit) - bar.n)
+            trusted = player.history is None or encoder.settled
+            if until_ready and trusted and abstraction.warmed_up:
+                break
+            if player.history is not None and (done >= next_fit or player.history.full):
+                player.fit(final=done >= limit)
+                if steps is None and most_steps(abstraction) > done:
+                    limit = most_steps(abstraction)
+                next_fit = _next_fit(done, limit, encoder)
+                if player.history is not None and (player.history.full or next_fit > limit):
+                    player.history = None
             # Without a time limit, an agent in a trap would see nothing else.
             if player.steps_since_end >= max(_LONGEST_EPISODE, done // 4):
                 player.reset(None)
+    if player.fits:
+        encoder.settle()
     abstraction.refit()
     return done
 
 
-def _fit_times(steps: int) -> list[int]:
-    """Return the steps, each twice the last, after which the cells are placed."""
-    times = [max(steps // 2, 1)]
-    while times[0] >= 2 * _FIRST_FIT:
-        times.insert(0, times[0] // 2)
-    return times
+def _next_fit(done: int, limit: int, encoder: Encoder) -> int:
+    """Return the step of the encoder's next fit, which lies past the limit if there is none."""
+    if not (encoder.settled and encoder.continuous):
+        step = max(_FIRST_FIT, done * 3 // 2)
+        return step if step < 0.8 * limit else limit
+    # Cells are last placed half way, so that the explorer gets to try them.
+    step = max(limit // 2, 1)
+    while step // 2 >= max(_FIRST_FIT, done * 5 // 4):
+        step //= 2
+    return step if step > done else limit + 1
 
 
 class _Player:
-    """Steps a source, and keeps the raw transitions for as long as cells may move."""
+    """Steps a source, and keeps the raw transitions for as long as the encoder may change."""
 
     def __init__(
         self, source: Any, abstraction: StateAbstraction, actions: Actions, seed: int | None
     ) -> None:
         self.source, self.abstraction, self.actions = source, abstraction, actions
-        self.encoder = cast(Encoder, abstraction.encoder)
-        moving = self.encoder.adaptive and abstraction.steps == 0
-        self.history: list[tuple[Any, ...]] | None = [] if moving else None
-        self.wanderer = Wanderer(actions.n_actions, int(seed or 0)) if moving else None
+        self.encoder = encoder = raw.encoder_of(abstraction)
+        self.fits = encoder.adaptive and abstraction.steps == 0
+        self.history = History() if self.fits else None
+        self.wanderer = Wanderer(actions.n_actions, int(seed or 0))
+        self.settled = self.confirmed = encoder.settled
+        self.cells = encoder.continuous
         self.steps_since_end = 0
         self.observation: Any = None
         self.state: Any = None
@@ -147,35 +159,38 @@ class _Player:
         """Make ``observation`` the start of the next step."""
         raise NotImplementedError
 
+    @property
+    def growing(self) -> bool:
+        """Whether a strange observation may found a state. While a plan is checked, none does."""
+        return self.fits and not self.abstraction.checking
+
+    def encode(self, observation: Any) -> int:
+        return (self.encoder.meet if self.growing else self.encoder.encode)(observation)
+
     def choose(self, state: int, environment: int) -> int:
-        if self.wanderer is None:
-            return self.abstraction.explore(state)
-        return self.wanderer.act(environment)
+        if self.history is not None:
+            if not self.settled:
+                return self.wanderer.act_once()
+            if self.cells and not self.wanderer.found_signal:
+                return self.wanderer.act(environment)
+        return self.abstraction.explore(state)
 
-    def keep(self, before: Any, action: int, reward: Any, after: Any, *ends: Any) -> None:
+    def keep(self, environment: int, before: Any, action: int, after: Any, *outcome: Any) -> None:
         assert self.history is not None
-        reward, terminated, truncated = (np.asarray(value).item() for value in (reward, *ends))
-        self.history.append((before, action, reward, after, terminated, truncated))
-        if self.wanderer is not None and self.wanderer.found_signal(reward, terminated):
-            self.wanderer = None
+        reward, terminated, truncated = (np.asarray(value).item() for value in outcome)
+        self.history.add(environment, before, action, reward, after, terminated, truncated)
+        self.wanderer.note(reward, terminated)
 
-    def move_cells(self, last: bool) -> None:
-        """Fit the cells to all that was seen and recount it, or, if interrupted, change nothing."""
+    def fit(self, final: bool) -> None:
         assert self.history is not None
-        before, actions, rewards, after, *ends = map(stack, zip(*self.history, strict=True))
-        saved = copy.deepcopy(self.abstraction.state_dict())
-        try:
-            self.encoder.place_cells(before)
-            states, successors = map(self.encoder.encode_batch, (before, after))
-            self.abstraction.clear()
-            self.abstraction.observe(states, actions, rewards, successors, *ends)
-        except BaseException:
-            self.abstraction.load_state_dict(saved)
-            raise
+        raw.recount(self.abstraction, self.history.steps(), final)
+        self.cells = self.encoder.continuous
+        # With no reward to follow, a walk that only lingered must not pass for one that saw all.
+        trusted = self.cells or self.confirmed or self.wanderer.found_signal
+        self.confirmed, self.settled = self.encoder.settled, self.encoder.settled and trusted
         self.see(self.observation)
-        if last:
-            self.encoder.adaptive = False
-            self.history = self.wanderer = None
+        if not self.encoder.adaptive:
+            self.history = None
 
 
 class _OnePlayer(_Player):
@@ -184,7 +199,7 @@ class _OnePlayer(_Player):
         self.steps_since_end = 0
 
     def see(self, observation: Any) -> None:
-        self.state = self.encoder.encode(observation)
+        self.state = self.encode(observation)
         if self.history is not None:
             self.observation = detach(observation)
 
@@ -197,7 +212,7 @@ class _OnePlayer(_Player):
         self.see(observation)
         self.abstraction.record(state, action, reward, self.state, terminated, truncated)
         if self.history is not None:
-            self.keep(before, action, reward, self.observation, terminated, truncated)
+            self.keep(0, before, action, self.observation, reward, terminated, truncated)
         self.steps_since_end += 1
         if terminated or truncated:
             self.reset(None)
@@ -210,7 +225,8 @@ class _ManyPlayer(_Player):
         self.steps_since_end = 0
 
     def see(self, observation: Any) -> None:
-        self.state = self.encoder.encode_batch(observation)
+        encoder = self.encoder
+        self.state = (encoder.meet_batch if self.growing else encoder.encode_batch)(observation)
         if self.history is not None:
             self.observation = detach(observation)
 
@@ -221,7 +237,7 @@ class _ManyPlayer(_Player):
         self.see(step.observations)
         successors = self.state.copy()
         for i, final in step.finals.items():
-            successors[i] = self.encoder.encode(final)
+            successors[i] = self.encode(final)
         real = np.arange(len(states)) if step.real is None else np.flatnonzero(step.real)
         rewards, terminated, truncated = (np.asarray(column) for column in step[1:4])
         columns = (states, actions, rewards, successors, terminated, truncated)
@@ -231,6 +247,7 @@ class _ManyPlayer(_Player):
             for i, final in step.finals.items():
                 after[i] = detach(final)
             for i in real.tolist():
-                self.keep(before[i], actions[i], rewards[i], after[i], terminated[i], truncated[i])
+                outcome = rewards[i], terminated[i], truncated[i]
+                self.keep(i, before[i], actions[i], after[i], *outcome)
         self.steps_since_end = 0 if (terminated | truncated).any() else self.steps_since_end + 1
         return len(real)

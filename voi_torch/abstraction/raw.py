@@ -1,0 +1,90 @@
+"""Raw observations, which reach an abstraction through its encoder."""
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from voi_torch._runtime import plain_tensors
+from voi_torch.encoders import Encoder
+from voi_torch.encoders.batches import RawSteps, chunks, length, map_leaves, on_host
+from voi_torch.mdp.steps import read_steps
+
+if TYPE_CHECKING:
+    from voi_torch.abstraction.module import StateAbstraction
+
+
+def encoder_of(abstraction: "StateAbstraction") -> Encoder:
+    if not isinstance(abstraction.encoder, Encoder):
+        raise TypeError(
+            "This abstraction has no Encoder to read observations with. Build it with encoder=."
+        )
+    return abstraction.encoder
+
+
+def assign(abstraction: "StateAbstraction", observations: Any) -> Tensor:
+    like = abstraction.aggregator.psi_like
+    if abstraction.encoder is None:
+        return abstraction(observations).to(like)
+    encoder = encoder_of(abstraction)
+    if isinstance(observations, list):
+        shape: tuple[int, ...] = (len(observations),)
+    else:
+        shape = encoder.batch_shape(observations)
+        observations = map_leaves(lambda _, x: _flattened(x, len(shape)), observations)
+    if not np.prod(shape):
+        return like.new_zeros(*shape, abstraction.n_ids)
+    with encoder.frozen(), plain_tensors():
+        if (posterior := encoder.posterior(observations)) is None:
+            psi = abstraction(_encoded(encoder, observations))
+        else:
+            psi = posterior[0] @ abstraction(posterior[1]).float()
+    return psi.to(like).reshape(*shape, -1)
+
+
+def _flattened(x: Any, n_axes: int) -> Any:
+    x = x if isinstance(x, Tensor) else np.asarray(x)
+    return x.reshape(int(np.prod(x.shape[:n_axes])), *x.shape[n_axes:])
+
+
+def read_raw_steps(n_actions: int, before: Any, *columns: Any) -> RawSteps:
+    """Check all that is not an observation. The columns are those of ``learn``."""
+    actions, rewards, after, terminated, truncated = columns
+    if (n := length(before)) != length(after) or not n:
+        raise ValueError(
+            f"There are {n} observations and {length(after)} next ones. Pass one of each a step."
+        )
+    zeros = np.zeros(n, dtype=np.int64)
+    x = read_steps(zeros, actions, rewards, zeros, terminated, truncated, 1, n_actions)
+    return RawSteps(before, x["action"], x["reward"], after, x["terminated"], x["truncated"])
+
+
+def learn(abstraction: "StateAbstraction", steps: RawSteps) -> None:
+    encoder = encoder_of(abstraction)
+    if encoder.adaptive and not abstraction.steps:
+        recount(abstraction, steps, final=True)
+    else:
+        _count(abstraction, steps)
+    abstraction.refit()
+
+
+def recount(abstraction: "StateAbstraction", steps: RawSteps, final: bool) -> None:
+    """Fit the encoder and count the steps in its states or, if interrupted, change nothing."""
+    encoder, saved = encoder_of(abstraction), copy.deepcopy(abstraction.state_dict())
+    try:
+        if encoder.learn(steps, final) or not abstraction.steps:
+            abstraction.clear()
+            _count(abstraction, steps)
+    except BaseException:
+        abstraction.load_state_dict(saved)
+        raise
+
+
+def _count(abstraction: "StateAbstraction", steps: RawSteps) -> None:
+    before, after = (_encoded(encoder_of(abstraction), x) for x in (steps.before, steps.after))
+    abstraction.observe(before, *steps[1:3], after, *steps[4:])
+
+
+def _encoded(encoder: Encoder, observations: Any) -> np.ndarray:
+    return np.concatenate([encoder.encode_batch(on_host(x)) for x in chunks(observations)])

@@ -1,0 +1,366 @@
+"""The encoder that finds the hidden states behind vectors and images."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from voi_torch._runtime import plain_tensors
+from voi_torch.chains.states import read_count
+from voi_torch.encoders.base import Encoder
+from voi_torch.encoders.batches import RawSteps, chunks, map_leaves, take
+from voi_torch.encoders.bounds import Bounds
+from voi_torch.encoders.front import MAX_FEATURES, Front, Part
+from voi_torch.encoders.learned_states import Learned
+from voi_torch.latent.clusters import nearest
+from voi_torch.latent.sample import Sample
+from voi_torch.latent.states import MAX_CELLS, States, find_states
+from voi_torch.latent.view import View
+from voi_torch.mdp.saved import section
+
+MIN_STEPS = 128
+_N_EXAMPLES = 256
+_CROWDED = 0.15
+
+
+class LearnedEncoder(Encoder):
+    """Give observations the same state if they differ only in what does not matter.
+
+    It keeps what actions move, what rewards depend on, and what helps to predict those. In what
+    it keeps, it finds the hidden states or, where the task is continuous, places cells.
+
+    Args:
+        network: Replaces the built-in front. It turns a float32 batch, or a dict or tuple of
+            them, into at most 4,096 features each. It runs in ``eval`` mode and is not trained.
+        seed: Fixes every random choice.
+        plain: An encoder to use instead, until the first fit and wherever the steps show that
+            nothing is gained. The wrappers pass the one that suits the observation space.
+
+    Attributes:
+        examples: Pictures of some observations of the last fit, and their states.
+    """
+
+    _anchor: Tensor
+    _plain: Encoder | None
+
+    def __init__(
+        self, network: nn.Module | None = None, *, seed: int = 0, plain: Encoder | None = None
+    ) -> None:
+        super().__init__()
+        if network is not None and not isinstance(network, nn.Module):
+            raise TypeError(f"network must be an nn.Module, not a {type(network).__name__}.")
+        self.network = None if network is None else network.eval()
+        self.n_states = MAX_CELLS if plain is None else plain.n_states
+        self.adaptive, self._seed = True, read_count(seed, "seed")
+        self.settled = plain is not None and not plain.continuous
+        self.examples: tuple[np.ndarray, np.ndarray] | None = None
+        self._front: Front | None = None
+        self._knows_space = False
+        self._learned: Learned | None = None
+        vars(self)["_plain"] = plain  # As a submodule, its saved entries would get other names.
+        with plain_tensors():
+            self.register_buffer("_anchor", torch.empty(0, device="cpu"), persistent=False)
+
+    def restrict(self, parts: list[Part]) -> None:
+        """Take observations that are made of these parts, and refuse any outside their limits."""
+        hues = self._front is not None and self._front.hues
+        self._front, self._knows_space = self._checked(Front(parts, hues)), True
+
+    def _checked(self, front: Front) -> Front:
+        if self.network is None and front.n_features > MAX_FEATURES:
+            raise ValueError(
+                f"Observations hold {front.n_features:,} numbers that cannot be pooled as an "
+                f"image's are, and the limit is {MAX_FEATURES:,}. Give an image its height and "
+                "width, or pass encoder=LearnedEncoder(network=...) to reduce them."
+            )
+        if self._learned and self._front and self._front.layout != front.layout:
+            raise ValueError(
+                f"The encoder was fitted to observations with parts {self._front.layout}, but "
+                f"these have {front.layout}."
+            )
+        return front
+
+    # What it has become
+
+    @property
+    def plain(self) -> Encoder | None:
+        """The plain encoder, if that is in use."""
+        return self._plain if self._learned is None else None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("boxes", "centres", "n_seen", "clear") and self.plain is not None:
+            return getattr(self.plain, name)
+        return super().__getattr__(name)
+
+    @property
+    def continuous(self) -> bool:  # type: ignore[override]
+        if self._learned is not None:
+            return self._learned.cells is not None
+        return self._plain is not None and self._plain.continuous
+
+    @property
+    def fitted(self) -> bool:
+        """Whether it can encode."""
+        return self._learned is not None or self._plain is not None
+
+    @property
+    def fixed(self) -> bool:
+        return not self.adaptive and (self.plain is None or self.plain.fixed)
+
+    @property
+    def n_found(self) -> int | None:
+        """The number of hidden states that it gives, or ``None`` if it gives other states."""
+        book = self._learned and self._learned.codebook
+        return int(book.states.max()) + 1 if book else None
+
+    @property
+    def entries(self) -> Tensor | None:
+        """The places of the features that it keeps, or ``None`` if it uses the plain encoder."""
+        return None if self._learned is None else self._learned.view.entries.clone()
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        if self._plain is not None:
+            self._plain.train(mode)
+        return self
+
+    # Encoding
+
+    def encode(self, observation: Any) -> int:
+        if self._learned is None:
+            return 0 if self._plain is None else self._plain.encode(observation)
+        return self._states(self._features(observation, batched=False)).item()
+
+    def encode_batch(self, observations: Any) -> np.ndarray:
+        if self._learned is None and self._plain is not None:
+            return self._plain.encode_batch(observations)
+        states = [self._states(self._features(chunk)) for chunk in chunks(observations)]
+        return np.concatenate([np.zeros(0, dtype=np.int64), *states])
+
+    def meet(self, observation: Any) -> int:
+        if self._learned is None or not self.adaptive:
+            return self.encode(observation)
+        return self._states(self._features(observation, batched=False), growing=True).item()
+
+    def meet_batch(self, observations: Any) -> np.ndarray:
+        if self._learned is None or not self.adaptive:
+            return self.encode_batch(observations)
+        return self._states(self._features(observations), growing=True)
+
+    def batch_shape(self, observations: Any) -> tuple[int, ...]:
+        if self._front is None:
+            raise RuntimeError("This LearnedEncoder has seen no steps. Fit it, or warm up, first.")
+        return self._front.batch_shape(observations)
+
+    def posterior(self, observations: Any) -> tuple[Tensor, Tensor] | None:
+        if self._learned is None or self._learned.codebook is None:
+            return None
+        learned = self._on_device()
+        assert learned.codebook is not None
+        with plain_tensors():
+            points = [learned.view(self._features(chunk)) for chunk in chunks(observations)]
+            return learned.codebook.scores(torch.cat(points)).softmax(1), learned.codebook.states
+
+    def _on_device(self) -> Learned:
+        assert self._learned is not None
+        if self._learned.view.entries.device != self._anchor.device:
+            with plain_tensors():
+                self._learned = Learned.load(self._learned.saved(), self._anchor.device)
+        return self._learned
+
+    def _features(self, observations: Any, batched: bool = True) -> Tensor:
+        if self._front is None:
+            self._front = self._checked(Front.of(observations))
+        arrays = self._front.read(observations, self._anchor.device, batched)
+        if self.network is None:
+            return self._front.features(arrays)
+        by_path = dict(zip((part.path for part in self._front.parts), arrays, strict=True))
+        dtype = next((p.dtype for p in self.network.parameters()), torch.float32)
+        with plain_tensors():
+            features = self.network(
+                map_leaves(lambda path, _: by_path[path].to(dtype), observations)
+            )
+        features = features.reshape(len(arrays[0]), -1).float()
+        if features.shape[1] > MAX_FEATURES or not features.isfinite().all():
+            raise ValueError(
+                f"network must give at most {MAX_FEATURES:,} finite features for each observation, "
+                f"but gave {features.shape[1]:,}, from {features.min():g} to {features.max():g}."
+            )
+        return features
+
+    def _states(self, features: Tensor, growing: bool = False) -> np.ndarray:
+        if self._learned is None:
+            return np.zeros(len(features), dtype=np.int64)
+        with plain_tensors():
+            return self._on_device().states(features, growing)
+
+    # Learning
+
+    def fit(self, observations: Any) -> Self:
+        """Fit the plain encoder, and keep it. Observations alone do not show what matters."""
+        if self._plain is None:
+            raise TypeError(
+                "A LearnedEncoder needs whole steps. Give it to a StateAbstraction, and call "
+                "learn(observations, actions, rewards, next_observations, terminated, truncated)."
+            )
+        self._plain.adaptive = self._plain.continuous
+        self._plain.fit(observations)
+        self._learned, self.examples, self.adaptive, self.settled = None, None, False, True
+        return self
+
+    def learn(self, steps: RawSteps, final: bool) -> bool:
+        plain = self._plain
+        if len(steps.actions) < MIN_STEPS:
+            if plain is None:
+                raise ValueError(
+                    f"A LearnedEncoder needs at least {MIN_STEPS} steps, and usually thousands, "
+                    f"but got {len(steps.actions)}. Collect more."
+                )
+            return self._use_plain(steps, final)
+        with plain_tensors():
+            sample = self._sample(steps)
+            was = self._learned and self._on_device()
+            decoded = was is not None and was.codebook is not None and self.settled
+            if plain is not None and not plain.continuous and not decoded and sample.recurs():
+                return self._use_plain(steps, final=True)
+            old = torch.zeros_like(sample.points[:, 0], dtype=torch.int64)
+            if was is not None and was.codebook is not None:
+                old = nearest(was.view(sample.points), was.codebook.centres)
+            found = find_states(sample, old, self._seed, quick=self.continuous and self.settled)
+            if not (self.settled and self.continuous):
+                sample, found = self._best_front(steps, sample, found)
+            if isinstance(found, States):
+                self._learned, self.settled = (
+                    Learned.of_states(found),
+                    found.confirms(old[: len(sample)]),
+                )
+            elif plain is not None and plain.continuous and found.keeps_all(sample.points):
+                return self._use_plain(steps, final)
+            else:
+                self._learned = Learned.of_cells(found, sample.points[: len(sample)], self._seed)
+                self.settled = True
+            self.adaptive = not final
+            self._keep_examples(steps, sample)
+        return True
+
+    def _sample(self, steps: RawSteps) -> Sample:
+        before, after = (map(self._features, chunks(x)) for x in (steps.before, steps.after))
+        return Sample.of(before, after, steps.actions, steps.rewards, steps.terminated)
+
+    def _best_front(
+        self, steps: RawSteps, sample: Sample, found: States | View
+    ) -> tuple[Sample, States | View]:
+        """If states are suspiciously many, try colours the other way: as channels or as hues."""
+        front, crowding = self._front, getattr(found, "crowding", math.inf)
+        assert front is not None
+        if (
+            crowding < _CROWDED
+            or self.network is not None
+            or not any(part.coloured for part in front.parts)
+        ):
+            return sample, found
+        self._front = Front(front.parts, not front.hues)
+        other = self._sample(steps)
+        rival = find_states(other, other.before.new_zeros(len(other.points)), self._seed)
+        if getattr(rival, "crowding", math.inf) < crowding / 2:
+            return other, rival
+        self._front = front
+        return sample, found
+
+    def _use_plain(self, steps: RawSteps, final: bool) -> bool:
+        assert self._plain is not None
+        moved = self._learned is not None or self._plain.continuous
+        if self._plain.continuous:
+            self._plain.adaptive = True
+            self._plain.learn(steps, final)
+        self._learned = self.examples = None
+        self.adaptive, self.settled = not final, True
+        return moved
+
+    def settle(self) -> None:
+        self.adaptive = False
+        if self._plain is not None:
+            self._plain.settle()
+
+    def _keep_examples(self, steps: RawSteps, sample: Sample) -> None:
+        assert self._front is not None
+        states = self._states(sample.points[: len(sample)])
+        # Every state's latest observation comes first, then every state's second latest.
+        order = len(states) - 1 - states[::-1].argsort(kind="stable")
+        ranks = np.arange(len(order)) - states[order].searchsorted(states[order])
+        shown = order[ranks.argsort(kind="stable")[:_N_EXAMPLES]]
+        arrays = self._front.read(take(steps.before, shown), self._anchor.device)
+        self.examples = self._front.pictures(arrays), states[shown]
+
+    # Saving
+
+    def _saved(self) -> dict[str, Any]:
+        parts = [] if self._front is None else self._front.parts
+        limits = [
+            (p.bounds.low, p.bounds.high) if p.categorical and p.bounds else () for p in parts
+        ]
+        return {
+            "format": 1,
+            "hues": self._front is not None and self._front.hues,
+            "adaptive": self.adaptive,
+            "settled": self.settled,
+            "parts": [
+                (p.path, p.shape, [x.tolist() for x in ends])
+                for p, ends in zip(parts, limits, strict=True)
+            ],
+            "learned": None if self._learned is None else self._learned.saved(),
+        }
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        if saved.get("format") != 1:
+            raise ValueError("The saved LearnedEncoder is from a later release. Upgrade voi-torch.")
+        parts = [
+            Part(
+                path, shape, Bounds(*map(np.array, ends), whole=True) if ends else None, bool(ends)
+            )
+            for path, shape, ends in saved["parts"]
+        ]
+        front = Front(parts) if parts else None
+        if front and self._knows_space and self._front and front.layout != self._front.layout:
+            raise ValueError(
+                f"The saved encoder takes observations with parts {front.layout}, but these have "
+                f"{self._front.layout}. Use the saved run's observation space."
+            )
+        with plain_tensors():
+            learned = saved["learned"] and Learned.load(saved["learned"], self._anchor.device)
+        parts = self._front.parts if self._front and self._knows_space else parts
+        self._front = Front(parts, saved["hues"]) if parts else None
+        self._learned, self.examples = learned, None
+        self.adaptive, self.settled = saved["adaptive"], saved["settled"]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Save a plain encoder that is here to stay exactly as if it stood alone."""
+        if self.plain is not None:
+            self.plain.state_dict(destination=destination, prefix=prefix)
+        if self.plain is None or self.adaptive:
+            destination[prefix + "learned"] = self._saved()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        mine = {
+            k: x for k, x in section(state_dict, prefix).items() if not k.startswith("network.")
+        }
+        saved = mine.pop("learned", None)
+        if self._plain is None and (saved is None or mine):
+            raise ValueError("The saved encoder is of another kind. Build it as the saved run did.")
+        if self._plain is not None and not (saved and saved.get("learned")):
+            self._plain.load_state_dict(mine)
+        if saved is not None:
+            self._restore(saved)
+        elif self._plain is not None:
+            self._learned = self.examples = None
+            self.adaptive, self.settled = self._plain.adaptive, True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_learned": None, "saved": self._saved()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved = state.pop("saved")
+        super().__setstate__(state)
+        self._restore(saved)

@@ -1,0 +1,1 @@
+"""Finding the hidden states behind observations that never recur."""

@@ -1,0 +1,37 @@
+"""The raw steps of a warm-up, which are kept for as long as its encoder may change."""
+
+from collections import defaultdict
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from voi_torch.encoders.batches import RawSteps, map_leaves
+
+MAX_BYTES, MAX_STEPS = 2**27, 200_000
+
+
+class History:
+    """Each environment's steps, in their order."""
+
+    def __init__(self) -> None:
+        self._steps: dict[int, list[tuple[Any, ...]]] = defaultdict(list)
+        self._room: int | None = None
+
+    @property
+    def full(self) -> bool:
+        return self._room is not None and self._room <= 0
+
+    def add(self, environment: int, *step: Any) -> None:
+        """Keep one step, given as the fields of ``RawSteps``."""
+        if self._room is None:
+            sizes: list[int] = []
+            map_leaves(lambda _, leaf: sizes.append(np.asarray(leaf).nbytes), step[0])
+            self._room = min(MAX_STEPS, MAX_BYTES // max(sum(sizes), 1))
+        self._steps[environment].append(step)
+        self._room -= 1
+
+    def steps(self) -> RawSteps:
+        before, actions, rewards, after, *ends = zip(*chain(*self._steps.values()), strict=True)
+        columns = np.array(actions), np.array(rewards, dtype=np.float64)
+        return RawSteps(list(before), *columns, list(after), *(np.array(x, bool) for x in ends))
