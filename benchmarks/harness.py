@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 
 class Timing(NamedTuple):
     seconds: float
@@ -46,6 +48,14 @@ def header(title: str, *columns: str) -> None:
 
 def row(cells: Iterable[object]) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def spread(runs: list[list[float]], digits: list[int]) -> list[str]:
+    """Return the median, the least and the most of each column."""
+    return [
+        f"{np.median(x):,.{d}f} ({x.min():,.{d}f}, {x.max():,.{d}f})"
+        for x, d in zip(np.transpose(runs), digits, strict=True)
+    ]
 
 
 _PROCESS = Path("/proc/self")

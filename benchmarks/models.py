@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.control import DISCOUNT, QLearner
 from benchmarks.control_tasks import TASKS
-from benchmarks.harness import header, row
+from benchmarks.harness import header, row, spread
 from voi_torch import TabularMDP
 from voi_torch.envs import AddDistractor, Lock, Maze, Scorer, ground_mdp
 from voi_torch.wrappers import AggregateObservation
@@ -64,13 +64,6 @@ def lock(seed: int) -> list[float]:
     env = Lock(100, layout_seed=seed)
     AggregateObservation(env, seed=seed, progress=False).reset(seed=seed)
     return [env.opened_in or np.inf, env.episodes]
-
-
-def spread(runs: list[list[float]], digits: list[int]) -> list[str]:
-    return [
-        f"{np.median(x):,.{d}f} ({x.min():,.{d}f}, {x.max():,.{d}f})"
-        for x, d in zip(np.transpose(runs), digits, strict=True)
-    ]
 
 
 def main() -> None:

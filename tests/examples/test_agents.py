@@ -50,3 +50,10 @@ def test_mountain_car_reaches_the_flag():
 
 def test_dqn_learns():
     assert run("dqn", f"{MAZE} --steps 7000 --warmup-steps 3000") > 0.5
+
+
+def test_images_are_decoded_and_drawn(tmp_path):
+    script = runpy.run_path(str(ROOT / "rl_examples" / "images.py"))
+
+    assert script["main"](script["Args"](picture=tmp_path / "mazes.png")) > 0.98
+    assert (tmp_path / "mazes.png").stat().st_size > 10_000
