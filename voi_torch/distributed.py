@@ -41,7 +41,8 @@ class CountPool:
                 "A single process needs no pool."
             )
         self.abstraction, self.group = abstraction, group
-        self._leads = dist.get_rank(group) == 0
+        abstraction.rank = dist.get_rank(group)
+        self._leads = abstraction.rank == 0
         counts = abstraction.counts
         encoder: Any = abstraction.encoder
         settings = (counts.n_states, counts.n_actions, counts.forgetting, abstraction.n_ids)
@@ -167,7 +168,11 @@ def _note_load(module: nn.Module, _: Any) -> None:
 def _digest(state: Any) -> bytes:
     """Return a fingerprint of the values in a nested ``state_dict``."""
     if isinstance(state, torch.Tensor):
-        data = state.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
+        data = (
+            state.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
+            if state.numel()
+            else b""
+        )
     elif isinstance(state, dict):
         data = b"".join(_digest(key) + _digest(value) for key, value in state.items())
     else:

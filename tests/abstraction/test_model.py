@@ -26,7 +26,7 @@ def test_a_states_own_steps_correct_its_class():
     states = np.repeat([0, 1], 4)
     model = one_class(experience_of(states, 0, 1.0 * states, states, True))
 
-    assert model.q_values[:, 0] == pytest.approx([0.25, 0.75])
+    assert model.q_values(np.arange(2))[:, 0] == pytest.approx([0.25, 0.75])
 
 
 def test_a_state_in_which_episodes_only_end_joins_no_class():

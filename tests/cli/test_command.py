@@ -40,7 +40,8 @@ def test_taxi_is_solved_and_saved(capsys):
     assert figure(output, "groups") == loaded.n_groups == 64
     assert figure(output, "steps") == loaded.steps == 20_000
     assert min(figure(output, " reduced model"), figure(output, "unreduced model")) >= 7
-    assert figure(output, "random policy") < -500
+    assert figure(output, "random policy") < -150
+    assert "verdict: good" in output
     assert list(Path("out").glob("events.out.tfevents.*"))
 
 
@@ -90,18 +91,18 @@ def test_flags_override_the_file_even_with_a_default_value():
         (["no_such_module:Taxi-v4"], None, "No module named 'no_such_module'"),
         (["Taxi-v4", "--env-kwargs", "wet=true"], None, "wet"),
         (["Taxi-v4", "--steps", "0"], None, "steps must be at least 1"),
-        (["Taxi-v4", "--discount", "1.5"], None, "discount"),
+        (["FrozenLake-v1", "--discount", "1.5"], None, "discount"),
         (["Pendulum-v1"], None, "--action-bins 5"),
         (["Sentences-v0"], None, "Cannot count transitions over Sequence"),
         (["--config", "absent.toml"], None, "Cannot read absent.toml"),
-        (["Taxi-v4"], "env_kwargs = {is_rainy = 'false'}", "is_rainy is the text 'false'"),
+        (["Blackjack-v1"], "env_kwargs = {sab = 'false'}", "sab is the text 'false'"),
         ([], "step = 5", "unknown key, 'step'. Did you mean steps?"),
         ([], "steps = '5'", "steps must be a whole number, not '5'"),
         ([], "steps = true", "steps must be a whole number"),
         ([], "steps = 1,000", "not valid TOML"),
         ([], "objective = 'best'", "must be one of control"),
         ([], 'logdir = "runs\\taxi"', "single quotes"),
-        (["Taxi-v4"], "logdir = 'run.toml'", "run.toml"),
+        (["FrozenLake-v1"], "logdir = 'run.toml'", "run.toml"),
     ],
 )
 def test_mistakes_get_one_line_that_names_them(arguments, text, message, capsys):
@@ -117,8 +118,25 @@ def test_mistakes_get_one_line_that_names_them(arguments, text, message, capsys)
 
 
 def test_the_module_runs_as_a_program():
-    command = [sys.executable, "-m", "voi_torch.cli", "Taxi-v3"]
+    command = [sys.executable, "-m", "voi_torch.cli", "FrozenLake-v0"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
 
     assert result.returncode == 2
-    assert result.stderr.startswith("voi-torch: error: Cannot make Taxi-v3")
+    assert result.stderr.startswith("voi-torch: error: Cannot make FrozenLake-v0")
+
+
+@pytest.mark.parametrize("second", [["--env-kwargs", "b=2"], ["--env_kwargs=b=2"]])
+def test_every_list_of_pairs_counts(second):
+    settings = read_settings(["Taxi-v4", "--env-kwargs", "a=8x8", "c=1", "--seed", "3", *second])
+
+    assert (settings.env_kwargs, settings.seed) == ({"a": "8x8", "b": 2, "c": 1}, 3)
+
+
+def test_an_empty_logdir_is_refused_and_a_pipe_gets_no_progress_bar(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["FrozenLake-v1", "--logdir", ""])
+    capsys.readouterr()
+    main(["FrozenLake-v1", "--steps", "2000"])
+
+    assert capsys.readouterr().err == ""
+    assert not list(Path().iterdir())

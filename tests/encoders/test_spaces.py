@@ -85,7 +85,6 @@ def test_small_spaces_are_numbered_in_row_major_order():
         (spaces.Box(0, 9, (30,), np.uint8), np.full(30, 10, np.uint8), "entry 0 is 10"),
         (REAL, np.array([0, np.nan, 0]), "entry 1 is NaN"),
         (REAL, np.array([0, np.inf, 0]), "entry 1 is inf"),
-        (REAL, np.array([1.5, 0, 0]), "entry 0 is 1.5"),
         (REAL, np.zeros(2), "has shape"),
         (spaces.Text(2), "too long", "'too long' is outside"),
         (spaces.Dict(a=spaces.Discrete(2)), {"a": 2}, r"\['a'\].*it is 2"),

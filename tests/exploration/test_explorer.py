@@ -13,7 +13,7 @@ def explorer_after(steps, cells=False):
     counts = TransitionCounts(9, 2)
     counts.observe(*map(list, zip(*steps, strict=True)))
     states, experience = counts.experience()
-    scale, rows = RewardScale.of(experience), {state: state for state in states.tolist()}
+    scale, rows = RewardScale.of(experience), np.column_stack([states, states])
     return Explorer.planned(rows, experience.rescaled(scale), scale, 0.9, 0, cells)
 
 

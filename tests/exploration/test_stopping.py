@@ -7,6 +7,7 @@ import pytest
 from tests.abstraction.helpers import abstraction_for, explore, small_block_mdp
 from voi_torch import StateAbstraction, TransitionCounts
 from voi_torch.envs import AddDistractor, Lock, Scorer
+from voi_torch.exploration.actor import Table
 from voi_torch.exploration.stopping import (
     MAX_STEPS,
     PATIENCE,
@@ -55,7 +56,13 @@ def test_the_rule(case, expected):
 
 @pytest.mark.parametrize("earned", [1.0, 5.0])
 def test_a_trial_measures_how_far_returns_are_from_the_prediction(earned):
-    trial = Trial({0: 0}, [[3.0]], [0.0], 0.9, RewardScale(0, 1, 0, 1), None)
+    origin, one = np.zeros((1, 2), int), np.ones(1)
+    trial = Trial(
+        Table(origin, origin, 3 * one, one, origin[0, :1], 0 * one),
+        0.9,
+        RewardScale(0, 1, 0, 1),
+        None,
+    )
     for _ in range(100):
         trial.learn(0, 0, earned, 0, ended=True)
 
@@ -172,7 +179,7 @@ def test_a_plan_with_a_margin_avoids_the_edge_and_what_is_little_known():
     steps = 50 * [*steps, (3, 0, 3, False)] + [(2, 0, 2, False)]
     counts, (states, actions, after, ended) = TransitionCounts(4, 3), np.transpose(steps)
     counts.observe(states, actions, 1.0, after, ended)
-    plain, wary = (Plan(counts.experience()[1], 0.9, margin=x).q_values[0] for x in (False, True))
+    plain, wary = (Plan(counts.experience()[1], 0.9, margin=x).q_values[:3] for x in (False, True))
 
     assert plain == pytest.approx([10] * 3)
     assert wary[2] > max(wary[:2]) + 0.5

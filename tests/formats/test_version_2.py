@@ -5,11 +5,13 @@ from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
 from tests.formats.test_version_1 import RUNS, play
-from voi_torch import StateAbstraction, checkpoint
+from tests.wrappers.helpers import moves
+from voi_torch import StateAbstraction, TransitionCounts, checkpoint
 from voi_torch.envs import AddNoise
 from voi_torch.wrappers import AggregateObservation
 
@@ -57,3 +59,23 @@ def test_a_learned_encoder_gives_the_same_rows(name):
 
     assert len(then["psi"].argmax(1).unique()) >= 3
     torch.testing.assert_close(abstraction.assign(then["observations"]), then["psi"])
+
+
+def test_counts_open_from_a_state_dict_and_from_a_pickle():
+    loaded = TransitionCounts(3, 2)
+    loaded.load_state_dict(torch.load(FOLDER / "counts.pt"))
+
+    for counts in (loaded, pickle.loads((FOLDER / "counts.pickle").read_bytes())):
+        assert counts.visits().tolist() == [[0, 2], [1, 0], [0, 0]]
+        assert counts.mean_rewards().tolist() == [[0, 1.5], [3, 0], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "action", "counted"), [("wrapper", 0, 11), ("vector_wrapper", np.zeros(2, int), 12)]
+)
+def test_a_pickled_wrapper_goes_on_in_mid_episode(name, action, counted):
+    env = pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+    env.step(action)
+    env.reset()
+
+    assert moves(env.abstraction) == {(0, 1): counted, (1, 2): counted}

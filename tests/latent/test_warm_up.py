@@ -84,7 +84,7 @@ def test_new_states_are_still_met_when_the_store_is_full(monkeypatch):
     env = CombinationLock(10)
     abstraction = warmed(env)
 
-    assert len(kept[-1].actions) == 1500 < 10 * env.hidden.opened_in <= abstraction.steps
+    assert len(kept[-1][0].actions) == 1500 < 10 * env.hidden.opened_in <= abstraction.steps
 
 
 def test_cartpoles_warm_up_ends_once_the_pole_stays_up():

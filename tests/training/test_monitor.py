@@ -104,3 +104,26 @@ def test_a_heat_map_puts_rows_down_and_columns_across():
 
     white = (picture[np.ix_([100, 260], [130, 300])] == 255).all(axis=-1)
     assert white.tolist() == [[True, False], [True, True]]
+
+
+def test_the_diagnosis_is_logged(tmp_path):
+    env = AggregateObservation(gym.make("FrozenLake-v1", is_slippery=False), logdir=tmp_path)
+    env.reset()
+    env.close()
+    events = EventAccumulator(str(tmp_path), {"tensors": 0}).Reload()
+
+    assert events.Scalars("diagnosis/plan_return")[-1].value == 1
+    verdict = events.Tensors("diagnosis/verdict/text_summary")[-1]
+    assert verdict.tensor_proto.string_val[0].startswith(b"good")
+
+
+def test_a_failed_write_warns_once_and_training_goes_on():
+    class FullDisk:
+        def add_scalar(self, *arguments):
+            raise OSError("No space left on device")
+
+    env = AggregateObservation(gym.make("FrozenLake-v1"), warmup_steps=0, writer=FullDisk())
+    with pytest.warns(UserWarning, match="No space left") as caught:
+        play(env, 1000)
+
+    assert (len(caught), env.abstraction.steps, env.abstraction.version) == (1, 1000, 3)

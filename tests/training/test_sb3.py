@@ -152,7 +152,7 @@ def test_the_callback_logs_saves_and_keeps_evaluation_in_step(tmp_path):
     assert eval_env.frozen and eval_env.abstraction is env.abstraction
     assert env.abstraction.steps == 612  # The evaluation's steps are not counted.
     assert logged["aggregation/n_groups"] == env.abstraction.n_groups
-    assert "aggregation/churn" in logged
+    assert {"aggregation/churn", "diagnosis/verdict"} <= logged.keys()
     for name, steps in {"abstraction_400_steps.pt": 500, "abstraction.pt": 612}.items():
         restored = AggregateObservation(small_block_mdp()).abstraction
         checkpoint.load(restored, tmp_path / name)

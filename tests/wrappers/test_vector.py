@@ -146,8 +146,8 @@ def test_a_copy_remembers_the_pending_reset(clone):
 
 
 def test_an_unknown_autoreset_mode_is_refused():
-    inner = SyncVectorEnv([Line])
-    del inner.metadata["autoreset_mode"]
+    inner = gym.make_vec("CartPole-v1", 2)
+    inner.metadata = {}
     with pytest.raises(ValueError, match="autoreset_mode"):
         AggregateObservation(inner)
 

@@ -155,4 +155,4 @@ def test_actions_are_held_until_there_is_something_to_aim_for():
 
 
 def test_cells_get_a_shorter_limit_than_states_that_can_all_be_tried():
-    assert [most_steps(build(env)[0]) for env in (Drift([]), Trap())] == [100_000, 1_000_000]
+    assert [most_steps(build(env)[0]) for env in (Drift([]), Trap())] == [90_000, 990_000]

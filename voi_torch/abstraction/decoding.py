@@ -105,7 +105,7 @@ def _pooling_strength(experience: Experience, classes: np.ndarray) -> float:
     pairs = classes.take(e.sources[moves]) * e.n_actions + e.actions[moves]
     size = (int(classes.max()) + 1) * e.n_actions
     places = number_distinct(pairs * e.n_states + successors, size * e.n_states)[1]
-    own = e.per_pair(e.weights * moves).take(e.pairs[moves])
+    own = e.per_pair(e.weights * moves).take(e.slots[moves])
     others = np.bincount(pairs, weights).take(pairs) - own
     agreeing = np.bincount(places, weights).take(places) - weights
     own_rate = (weights - 1).clip(min=0) / (own - 1).clip(min=1)

@@ -3,10 +3,11 @@
 import numpy as np
 import scipy.sparse as sp
 
-from voi_torch.mdp.experience import Experience
+from voi_torch.mdp.experience import Experience, number_distinct
 from voi_torch.solver import KLTerm, Term
 
 _ENTRIES_PER_ROW = 64
+_MAX_TERMS = 32
 
 
 def _thinned(matrix: sp.csr_array, rng: np.random.Generator) -> sp.csr_array:
@@ -21,14 +22,14 @@ def _thinned(matrix: sp.csr_array, rng: np.random.Generator) -> sp.csr_array:
 
 
 def futures(experience: Experience, lag: int, seed: int) -> sp.csr_array:
-    """Return counts ``[n * A, n + 1]`` of where a pair is ``lag`` steps later.
+    """Return counts ``[P, n + 1]`` of where a pair is ``lag`` steps later.
 
     After the first step, actions are chosen as they were in the data. The last column is the end
     of the episode. A state that was never left stays put.
     """
     e, n = experience, experience.n_states
     columns = np.where(e.ended, n, e.successors)
-    rows = sp.csr_array((e.weights, (e.pairs, columns)), shape=(n * e.n_actions, n + 1))
+    rows = sp.csr_array((e.weights, (e.slots, columns)), shape=(len(e.choices), n + 1))
     if lag > 1:
         rng = np.random.default_rng(seed)
         chances = e.weights / e.visits.take(e.sources)
@@ -40,10 +41,22 @@ def futures(experience: Experience, lag: int, seed: int) -> sp.csr_array:
 
 
 def dynamics_terms(experience: Experience, lag: int, seed: int) -> list[Term]:
-    """Return one KL term for each action, weighted by how often each state took it."""
-    left, counts = experience.visits > 0, futures(experience, lag, seed)
-    shares = sp.diags_array(1 / experience.visits[left])
-    tables = (
-        counts[action :: experience.n_actions][left] for action in range(experience.n_actions)
-    )
-    return [KLTerm(shares @ table) for table in tables if table.nnz]
+    """Return one KL term for each action, weighted by how often each state took it.
+
+    Where actions are many they share terms, each with columns for just the futures that it had.
+    """
+    e, left = experience, experience.visits > 0
+    counts = futures(e, lag, seed).tocoo()
+    states, width = e.choices.states[counts.row], counts.shape[1]
+    turns, owners = np.divmod(e.choices.actions[counts.row], _MAX_TERMS)
+    rows, shares = (left.cumsum() - 1)[states], counts.data / e.visits[states]
+    terms: list[Term] = []
+    for owner in np.unique(owners):
+        own = owners == owner
+        columns, n_columns = counts.col[own] + width * turns[own], width
+        if e.n_actions > _MAX_TERMS:
+            used, columns = number_distinct(columns, width * e.n_actions)
+            n_columns = len(used)
+        shape = (int(left.sum()), n_columns)
+        terms.append(KLTerm(sp.csr_array((shares[own], (rows[own], columns)), shape=shape)))
+    return terms

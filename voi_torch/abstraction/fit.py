@@ -7,7 +7,7 @@ import numpy as np
 from voi_torch.abstraction import decoding
 from voi_torch.abstraction.model import Model
 from voi_torch.abstraction.partition import carry
-from voi_torch.abstraction.schedule import LEAST_INTERVAL
+from voi_torch.abstraction.schedule import LEAST_INTERVAL, WATCH_INTERVAL
 from voi_torch.abstraction.settings import Settings
 from voi_torch.aggregator import SquaredTerm, VoIAggregator
 from voi_torch.exploration.stopping import Phase
@@ -28,6 +28,9 @@ class Fit:
         classes: The last decoding, or nothing if the states are not pooled.
         undecoded_at: The step at which a decoding was last found useless.
         quiet: How many refits in a row, since the warm-up, found nothing to change.
+        watched: The step of the last look for a change in the task, and ``watch_due`` of the next.
+        changed_at: The step at which a change was last found.
+        blurred: Whether the states have proved not to be Markov.
     """
 
     version: int = 0
@@ -39,6 +42,10 @@ class Fit:
     values: np.ndarray = field(default_factory=lambda: np.zeros(0))
     undecoded_at: int = 0
     quiet: int = 0
+    watched: int = 0
+    watch_due: int = WATCH_INTERVAL
+    changed_at: int = 0
+    blurred: bool = False
 
 
 def build_model(
@@ -50,6 +57,7 @@ def build_model(
 ) -> tuple[Model, int]:
     """Return the counts' model, and the new ``Fit.undecoded_at``. Only a refit begins to decode."""
     states, experience = counts.experience()
+    experience = experience.lawful()
     scale = RewardScale.of(experience)
     experience = experience.rescaled(scale)
     steps, found, undecoded_at = counts.steps, None, last.undecoded_at

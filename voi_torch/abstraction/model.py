@@ -7,13 +7,16 @@ from functools import cached_property
 import numpy as np
 
 from voi_torch.abstraction.decoding import Decoding
+from voi_torch.exploration.actor import Table
 from voi_torch.exploration.explorer import Explorer
 from voi_torch.exploration.trial import Trial
 from voi_torch.mdp.experience import Experience, RewardScale, find, number_distinct
+from voi_torch.mdp.legality import Legal
 from voi_torch.mdp.planning import Plan
 
 #: A state explores with its class if the class has this much of its posterior.
 _SURE = 0.9
+_CELLS_AT_ONCE = 2**20
 
 
 class Model:
@@ -48,6 +51,8 @@ class Model:
         self.cells = cells
         self.units, self.pooled = np.arange(len(states)), experience
         if decoding is not None:
+            if experience.legal is not None:
+                kinds = experience.legal.kinds + len(states) * kinds
             # Decoding knows nothing of the states in which episodes only end.
             keys = np.where(experience.ends, 0, 1 + decoding.classes + decoding.n_classes * kinds)
             used, self.units = number_distinct(keys, int(keys.max()) + 1)
@@ -57,7 +62,7 @@ class Model:
         """Return this model as if it were built anew, to plan from ``values``."""
         twin = copy.copy(self)
         twin._start = values
-        for name in ("plan", "q_values"):
+        for name in ("plan", "_returns"):
             vars(twin).pop(name, None)
         return twin
 
@@ -81,19 +86,39 @@ class Model:
         others = np.where(ordinary[:, None], members[self.decoding.candidates[:, 1:]], 0)
         return np.column_stack([self.units, others])
 
-    @cached_property
-    def q_values(self) -> np.ndarray:
-        """The action values of the states, ``[n, A]``."""
+    def q_values(self, places: np.ndarray) -> np.ndarray:
+        """Return the action values of the states at these places, ``[..., A]``."""
         if self.decoding is None:
-            return self.plan.q_values
-        e, chances = self.experience, self.decoding.chances
-        pooled = np.einsum("nk,nka->na", chances, self.plan.q_values[self.candidates])
-        # A state's own steps correct its class for as far as the class fails to explain them.
-        q, strength = pooled, max(self.decoding.strength, 4.0)
-        for _ in range(3):
-            future = self.discount * e.weights * ~e.ended * q.max(axis=1).take(e.successors)
-            q = (e.per_pair(e.sums[1] + future) + strength * pooled) / (e.tries + strength)
-        return q
+            return self.plan.choices.rows(self.plan.q_values, places)
+        return self._corrected(self._returns, places)
+
+    def _corrected(self, returns: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Let states' own ``returns`` correct their classes, for as far as those fail them."""
+        assert self.decoding is not None
+        e, plan, strength = self.experience, self.plan, max(self.decoding.strength, 4.0)
+        classes = plan.choices.rows(plan.q_values, self.candidates[places])
+        pooled = np.einsum("...k,...ka->...a", self.decoding.chances[places], classes)
+        own, tries = (e.choices.rows(table, places) for table in (returns, e.tries))
+        return (own + strength * pooled) / (tries + strength)
+
+    @cached_property
+    def _returns(self) -> np.ndarray:
+        """The total over each pair's steps of the reward and the value that followed, ``[P]``."""
+        e = self.experience
+        returns = np.zeros(len(e.choices))
+        assert self.decoding is not None
+        values = (self.decoding.chances * self.plan.values[self.candidates]).sum(axis=1)
+        for backup in range(3):
+            if backup:
+                rows = (self._corrected(returns, places) for places in self._chunks())
+                values = np.concatenate([q.max(axis=1) for q in rows])
+            future = self.discount * e.weights * ~e.ended * values.take(e.successors)
+            returns = e.per_pair(e.sums[1] + future)
+        return returns
+
+    def _chunks(self) -> list[np.ndarray]:
+        n_chunks = 1 + len(self.states) * self.experience.n_actions // _CELLS_AT_ONCE
+        return np.array_split(np.arange(len(self.states)), n_chunks)
 
     @cached_property
     def known(self) -> np.ndarray:
@@ -104,15 +129,25 @@ class Model:
     def typical_q_values(self) -> np.ndarray:
         """The action values of an unseen state, which is most like those seen least, ``[A]``."""
         rarity = self.known * self.experience.rarity
-        return rarity @ self.q_values / rarity.sum()
+        return sum(rarity[some] @ self.q_values(some) for some in self._chunks()) / rarity.sum()
 
-    def q_values_of(self, states: np.ndarray) -> np.ndarray:
-        """Return the action values of any ground states, ``[..., A]``, in the rewards' units."""
-        if not len(self.states):
-            return np.zeros((*states.shape, self.experience.n_actions))
-        places, found = find(self.states, states)
-        found &= self.known[places]
-        q = np.where(found[..., None], self.q_values[places], self.typical_q_values)
+    def q_values_of(self, states: np.ndarray, legal: Legal | None = None) -> np.ndarray:
+        """Return the action values of any ground states, ``[..., A]``, in the rewards' units.
+
+        Args:
+            legal: The legal actions of the flattened ``states``. No other is then the best.
+        """
+        q = np.zeros((*states.shape, self.experience.n_actions))
+        if len(self.states):
+            places, found = find(self.states, states)
+            found &= self.known[places]
+            q = self.q_values(places)
+            if not found.all():
+                q = np.where(found[..., None], q, self.typical_q_values)
+        if legal is not None:
+            allowed = legal.rows().reshape(q.shape)
+            best = np.where(allowed, q, -np.inf).max(axis=-1, keepdims=True)
+            q = np.where(allowed | (q < best), q, best - 1e-3)
         return self.scale.to_values(q, self.discount)
 
     def explorer(self, seed: int, rewarded: bool) -> Explorer:
@@ -126,7 +161,7 @@ class Model:
         if not rewarded:
             scale = RewardScale.ignoring()
             pooled = pooled.rescaled(scale)
-        rows = dict(zip(self.states.tolist(), units.tolist(), strict=True))
+        rows = np.column_stack([self.states, units])
         explorer = Explorer.planned(rows, pooled, scale, self.discount, seed, self.cells)
         if self.decoding is not None:
             explorer.patience = np.inf  # A new plan needs a new decoding, which waits for a refit.
@@ -134,9 +169,12 @@ class Model:
 
     def trial(self, seed: int) -> Trial:
         """Return an actor that plays the plan, and checks its values."""
-        rows = {state: row for row, state in enumerate(self.states[self.known].tolist())}
-        q, prior = self.plan.q_values[self.units[self.known]], self.typical_q_values
+        plan, prior = self.plan, self.typical_q_values
+        q = plan.q_values
         if self.cells:  # Their plan is checked against the best that any plan could do.
-            q, prior = (x - x.max(axis=-1, keepdims=True) + self.plan.ceiling for x in (q, prior))
-        table = q.tolist(), prior.tolist()
-        return Trial(rows, *table, self.discount, self.scale, random.Random(seed))
+            q = q - plan.values[plan.choices.states] + plan.ceiling
+            prior = prior - prior.max() + plan.ceiling
+        rows = np.column_stack([self.states, self.units])[self.known]
+        return Trial(
+            Table.of(rows, self.pooled, q, prior), self.discount, self.scale, random.Random(seed)
+        )

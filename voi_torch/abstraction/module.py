@@ -10,35 +10,32 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from voi_torch._runtime import plain_tensors
-from voi_torch.abstraction import raw, saving, schedule
+from voi_torch.abstraction import raw, schedule, watch
 from voi_torch.abstraction.aggregator import OnlineAggregator
-from voi_torch.abstraction.fit import Fit, build_model
-from voi_torch.abstraction.model import Model
+from voi_torch.abstraction.examples import Examples
+from voi_torch.abstraction.fit import Fit
+from voi_torch.abstraction.inspection import Inspection
 from voi_torch.abstraction.partition import Partition
-from voi_torch.abstraction.reduced import pooled_over_ids, with_rewards
+from voi_torch.abstraction.persistence import Persistence
+from voi_torch.abstraction.reduced import best_legal
 from voi_torch.abstraction.refit import refit
 from voi_torch.abstraction.report import RefitReport, group_chain
 from voi_torch.abstraction.settings import Settings
-from voi_torch.exploration.explorer import Actor, Explorer
+from voi_torch.exploration.explorer import Explorer
 from voi_torch.exploration.stopping import Phase
 from voi_torch.mdp.counts import TransitionCounts
-from voi_torch.mdp.saved import section
+from voi_torch.mdp.legality import legal_actions
 from voi_torch.mdp.steps import read_indices, read_steps
-from voi_torch.mdp.tabular import TabularMDP
-
-_REBUILT = (
-    *("counts", "_settings", "_fit", "_partition", "_table"),
-    *("_actor", "_model", "_hooks", "_guards"),
-)
 
 
-class StateAbstraction(nn.Module):
+class StateAbstraction(Inspection, Persistence):
     """Learn online which of the ground states ``0 .. n_states - 1`` an agent may treat as one.
 
     Feed it steps with :meth:`record` or :meth:`observe`. It refits whenever they have grown by a
     fifth, or less often once refits change nothing, and maps each state to an id below
     :attr:`n_ids`. ``eval()`` freezes it: no counting and no scheduled refits. Before the first
     refit a state's id is its number modulo ``n_ids``. After it, unseen states share spare ids.
+    Threads may share it.
 
     What it learns is kept on the host in int64 and float64, outside the module's buffers.
     ``to`` chooses the device of the fits and of results, and ``half`` the dtype of results.
@@ -72,13 +69,9 @@ class StateAbstraction(nn.Module):
             more, since no later refit can mend them.
         warmup_unfinished: Set by a wrapper while its warm-up runs, and saved, so that a checkpoint
             taken then resumes the warm-up.
+        given: Whether its groups were loaded, copied or imposed, and not made by this object.
+        rank: Set by a ``CountPool``, so that each rank's warm-up plays other episodes.
     """
-
-    _fit: Fit
-    _partition: Partition
-    _table: dict[int, int]
-    _actor: Actor | None
-    _model: tuple[object, Model] | None
 
     def __init__(
         self,
@@ -108,7 +101,8 @@ class StateAbstraction(nn.Module):
         self._hooks: OrderedDict[int, Callable[[RefitReport], Any]] = OrderedDict()
         self._guards: OrderedDict[int, Callable[[], bool]] = OrderedDict()
         self.aggregator = OnlineAggregator(self.n_states, self.n_ids)
-        self._install(Fit(), Partition.hard(self.n_states, self.n_ids))
+        self._lock = self.counts.lock
+        self._start_afresh(version=0)
 
     def extra_repr(self) -> str:
         return (
@@ -129,11 +123,12 @@ class StateAbstraction(nn.Module):
     ) -> None:
         """Count one step given as scalars, and refit if that is due. Bad input changes nothing."""
         if self.training:
-            steps = self.counts.record(state, action, reward, next_state, terminated, truncated)
-            if self._actor is not None:
-                self._teach(state, action, reward, next_state, terminated)
-            if steps >= self._fit.due and self.auto_refit:
-                self._refit(scheduled=True)
+            with self._lock:
+                steps = self.counts.record(state, action, reward, next_state, terminated, truncated)
+                if self._actor is not None:
+                    self._teach(state, action, reward, next_state, terminated)
+                if steps >= self._next:
+                    self._tend(steps, 0)
 
     def observe(
         self,
@@ -194,13 +189,46 @@ class StateAbstraction(nn.Module):
             columns = (actions, rewards, next_observations, terminated, truncated)
             raw.learn(self, raw.read_raw_steps(self.n_actions, observations, *columns))
 
+    def restrict(self, states: Any, masks: Any) -> None:
+        """Say which actions are legal in a state, or in each of a batch: 1 for those, else 0."""
+        if self.training:
+            self.counts.restrict(states, masks)
+
+    def keep_examples(self, states: Any, observations: Any) -> None:
+        """Keep the observation of a state, or those of an array of states, for :meth:`members`."""
+        if type(states) is not int:
+            states = read_indices(states, "state", self.n_states)
+        if self.training and self._examples.wants(states):
+            if not np.ndim(states):
+                states, observations = (
+                    read_indices([states], "state", self.n_states),
+                    [observations],
+                )
+            with self._lock:
+                self._examples.add(states, observations, self.ids_of)
+
     def _count(self, batch: np.ndarray, least_interval: int) -> None:
-        steps = self.counts.add_steps(batch)
-        if self._actor is not None:
-            for state, action, successor, reward, ended, _ in batch.tolist():
-                self._actor.learn(state, action, reward, successor, ended)
-        if self.auto_refit and steps >= max(self._fit.due, self._fit.steps + least_interval):
-            self._refit(scheduled=True)
+        with self._lock:
+            steps = self.counts.add_steps(batch)
+            if self._actor is not None:
+                for state, action, successor, reward, ended, _ in batch.tolist():
+                    self._actor.learn(state, action, reward, successor, ended)
+            if steps >= self._next:
+                self._tend(steps, least_interval)
+
+    def _tend(self, steps: int, least_interval: int) -> None:
+        """Look for a change and refit, as far as either is due."""
+        if self.auto_refit:
+            if steps >= self._fit.watched + least_interval:
+                self._watch()
+            if steps >= max(self._fit.due, self._fit.steps + least_interval):
+                self._refit(scheduled=True)
+
+    def _watch(self) -> None:
+        if self.steps >= self._fit.watch_due:
+            fit = watch.watch(self.counts, self._fit, self._current_settings().cells)
+            returns = self._returns if fit.changed_at == self._fit.changed_at else None
+            self._install(fit, self._partition, _actor=self._actor, _returns=returns)
 
     def _teach(self, *step: Any) -> None:
         assert self._actor is not None
@@ -291,6 +319,15 @@ class StateAbstraction(nn.Module):
         return self._fit.version
 
     @property
+    def changed_at(self) -> int:
+        """The step at which a change in the task was last noticed, or 0."""
+        return self._fit.changed_at
+
+    @property
+    def seed(self) -> int:
+        return self._settings.seed
+
+    @property
     def objective(self) -> str:
         return self._settings.objective
 
@@ -308,72 +345,63 @@ class StateAbstraction(nn.Module):
         """Return the planner's action values for ``states``, by default all: ``[..., n_actions]``.
 
         They rest on every step so far, so the first call after new steps plans anew. An untried
-        action is never the best. An unseen state has the mean values of rarely seen ones.
+        or illegal action is never the best. An unseen state has the mean values of rarely seen ones.
         """
         states = self.aggregator.all_states() if states is None else states
         states = read_indices(states, "state", self.n_states)
-        with plain_tensors():
-            return self.aggregator.tensor(self._current_model().q_values_of(states))
-
-    def reduced_mdp(self, rewards: Any = None) -> TabularMDP:
-        """Return the model of all steps so far, pooled over the ``n_ids`` ids.
-
-        Args:
-            rewards: Replaces the rewards seen. A table over the ground states, ``[n_states]`` or
-                ``[n_states, n_actions]``, or a function of arrays of states, actions and next
-                states.
-        """
-        states, experience = self.counts.experience()
-        if rewards is not None:
-            experience = with_rewards(experience, states, rewards, self.n_states)
-        mdp = pooled_over_ids(experience, states, self._partition).to_mdp(self.discount)
-        mdp.device = self.aggregator.device
-        return mdp
+        with self._lock, plain_tensors():
+            legal = self.counts.masks.of(states.ravel())
+            return self.aggregator.tensor(self._current_model().q_values_of(states, legal))
 
     def policy(self, states: Any = None) -> Tensor:
-        """Return the reduced MDP's optimal action in each of ``states``, by default all."""
-        actions = self.reduced_mdp().solve(self.discount).policy
-        return actions[
-            self.labels if states is None else self.aggregator.tensor(self.ids_of(states))
-        ]
+        """Return the reduced MDP's optimal action in each of ``states``, by default all.
 
-    def explore(self, state: int) -> int:
+        Where that is not legal in a state, it gives the best one that is.
+        """
+        states = self.aggregator.all_states() if states is None else states
+        states = read_indices(states, "state", self.n_states)
+        with self._lock:
+            actions = best_legal(self._reduced_q_values(), self.ids_of(states), states, self.counts)
+        return self.aggregator.tensor(actions)
+
+    def explore(self, state: int, mask: Any = None) -> int:
         """Return an action that heads for what is untried or, failing that, for reward.
 
-        Pass the resulting step to :meth:`record`, from which the explorer learns.
+        Pass the resulting step to :meth:`record`, from which the explorer learns. The action is
+        one that ``mask`` allows, which also goes to :meth:`restrict`.
         """
         if type(state) is not int or not 0 <= state < self.n_states:
             state = read_indices(state, "state", self.n_states).item()
-        actor = self._actor
-        if actor is None or (isinstance(actor, Explorer) and actor.stale):
-            with plain_tensors():
-                model, seed = self._current_model(), self._settings.seed_at(self.steps)
-                if self._fit.phase is Phase.CHECKING:
-                    actor = self._actor = model.trial(seed)
-                else:
-                    actor = self._actor = model.explorer(seed, self.objective != "dynamics")
-        return actor.act(state)
+        with self._lock:
+            if mask is None:
+                legal = self.counts.masks.actions(state)
+            else:
+                legal = legal_actions(mask, self.n_actions)
+                self.restrict(state, mask)
+            if self._actor is None or (isinstance(self._actor, Explorer) and self._actor.stale):
+                with plain_tensors():
+                    model, seed = self._current_model(), self._settings.seed_at(self.steps)
+                    rewarded = self.objective != "dynamics"
+                    self._actor = (
+                        model.trial(seed) if self.checking else model.explorer(seed, rewarded)
+                    )
+            return self._actor.act(state, legal)
 
     @property
     def warmed_up(self) -> bool:
         """Whether the plan has passed its check in real episodes, or exploring on is futile."""
         return self._fit.phase is Phase.READY
 
+    def explore_on(self) -> None:
+        """Take back ``warmed_up``, until the steps have grown by half and a plan passes again."""
+        with self._lock:
+            fit = replace(self._fit, phase=Phase.EXPLORING, due=self.steps * 3 // 2)
+            self._install(fit, self._partition, _returns=None)
+
     @property
     def checking(self) -> bool:
         """Whether ``explore`` is playing the plan, to check it."""
         return self._fit.phase is Phase.CHECKING
-
-    def _current_settings(self) -> Settings:
-        self._settings.cells = getattr(self.encoder, "continuous", False)
-        return self._settings
-
-    def _current_model(self) -> Model:
-        if self._model is None or self._model[0] is not self.counts.token():
-            settings = self._current_settings()
-            model, _ = build_model(self.aggregator, self.counts, settings, self._fit)
-            self._model = self.counts.token(), model
-        return self._model[1]
 
     # Refitting
 
@@ -387,7 +415,9 @@ class StateAbstraction(nn.Module):
 
         If it is interrupted, the last partition and all counts remain.
         """
-        return self._refit(scheduled=False) if self.steps else None
+        with self._lock:
+            self._watch()
+            return self._refit(scheduled=False) if self.steps else None
 
     def _refit(self, scheduled: bool) -> RefitReport:
         hold = self.hold_ids or (
@@ -400,7 +430,8 @@ class StateAbstraction(nn.Module):
             )
         # Plan on as a run that was loaded at this point would.
         model = model.restarted(model.scale.from_values(fit.values, self.discount))
-        self._install(fit, partition, _model=(self.counts.token(), model))
+        self._install(fit, partition, _model=(self.counts.ledger, self.counts.masks.version, model))
+        self._examples.reopen()
         for hook in list(self._hooks.values()):
             hook(report)
         return report
@@ -412,19 +443,26 @@ class StateAbstraction(nn.Module):
             raise ValueError(
                 f"labels has shape {labels.shape}. Pass one id a state: ({self.n_states},)."
             )
-        fit = replace(self._fit, version=self.version + 1, phase=Phase.READY)
-        self._install(
-            fit,
-            Partition.hard(self.n_states, self.n_ids, labels),
-            hold_ids=True,
-            warmup_unfinished=False,
-        )
+        with self._lock:
+            self._install(
+                replace(self._fit, version=self.version + 1, phase=Phase.READY),
+                Partition.hard(self.n_states, self.n_ids, labels),
+                hold_ids=True,
+                warmup_unfinished=False,
+                given=True,
+                _returns=None,
+            )
 
     def clear(self) -> None:
         """Forget all steps and groups. The encoder, the hooks and ``version`` stay."""
-        self.counts.clear()
+        with self._lock:
+            self.counts.clear()
+            self._start_afresh(self.version)
+
+    def _start_afresh(self, version: int) -> None:
         partition = Partition.hard(self.n_states, self.n_ids)
-        self._install(Fit(version=self.version), partition, hold_ids=False)
+        more = {"hold_ids": False, "given": False, "_returns": None, "_examples": Examples()}
+        self._install(Fit(version=version), partition, **more)
 
     def register_refit_hook(self, hook: Callable[[RefitReport], Any]) -> RemovableHandle:
         """Call ``hook(report)`` after each refit. Copies and pickles leave hooks behind."""
@@ -437,91 +475,3 @@ class StateAbstraction(nn.Module):
         handle = RemovableHandle(self._guards)
         self._guards[handle.id] = guard
         return handle
-
-    def _install(self, fit: Fit, partition: Partition, **more: Any) -> None:
-        # No Python code runs in between, so an interrupt finds either the old state or the new.
-        table, self.aggregator.__dict__["partition"] = partition.table, partition
-        vars(self).update(
-            {
-                "_fit": fit,
-                "_partition": partition,
-                "_table": table,
-                "_actor": None,
-                "_model": None,
-                **more,
-            }
-        )
-
-    # Saving
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Pickle and copy what was learned as the versioned state, which later releases read."""
-        s, state = self._settings, super().__getstate__()
-        for name in _REBUILT:
-            del state[name]
-        state["_modules"] = {**self._modules, "aggregator": None}
-        arguments = {
-            "n_states": self.n_states,
-            "n_actions": self.n_actions,
-            "max_groups": self.max_groups,
-            "objective": s.objective,
-            "discount": s.discount,
-            "tolerance": s.tolerance,
-            "lag": s.lag,
-            "features": s.features,
-            "forgetting": self.counts.forgetting,
-        }
-        saved, like = saving.save(self._learned(), s), self.aggregator.psi_like
-        return {"arguments": arguments, "saved": saved, "like": like, "module": state}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "saved" not in state:
-            raise ValueError(
-                "This pickle is from voi-torch 0.1. Load it with that release, save it with "
-                "voi_torch.checkpoint.save, and load the checkpoint with this one."
-            )
-        fresh = StateAbstraction(**state["arguments"])
-        super().__setstate__({name: vars(fresh)[name] for name in _REBUILT} | state["module"])
-        self.aggregator = fresh.aggregator.to(state["like"]).train(self.training)
-        self._restore(saving.load(saving.current(state["saved"]), self._settings, self.counts))
-
-    def _restore(self, learned: saving.Learned) -> None:
-        self.counts.adopt(learned.counts)
-        self._settings.seed, self.warmup_unfinished = learned.seed, learned.warmup_unfinished
-        more = {"_actor": learned.actor, "hold_ids": learned.hold_ids}
-        self._install(learned.fit, learned.partition, **more)
-
-    def _learned(self) -> saving.Learned:
-        parts = self.counts, self._fit, self._partition, self._actor
-        return saving.Learned(*parts, self.hold_ids, self._settings.seed, self.warmup_unfinished)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for name, value in saving.save(self._learned(), self._settings).items():
-            destination[prefix + name] = value
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        others: list[str] = []
-        report = (missing_keys, others, error_msgs)
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *report)
-        if not (saved := section(state_dict, prefix)):  # An error only if the caller is strict.
-            missing_keys.append(prefix + "format")
-            return
-        # PyTorch loads what it can and reports afterwards, so everything is tried first.
-        try:
-            current = saving.current(saved)
-            learned = saving.load(current, self._settings, self.counts)
-            saving.try_encoder(self.encoder, section(saved, "encoder."))
-        except (ValueError, TypeError, IndexError, RuntimeError) as error:
-            raise saving.MismatchError(str(error)) from error
-        unexpected_keys.extend(key for key in others if "." in key[len(prefix) :])
-        unexpected_keys.extend(prefix + name for name in saving.unexpected(current))
-        self._restore(learned)

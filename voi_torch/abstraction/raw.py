@@ -1,13 +1,14 @@
 """Raw observations, which reach an abstraction through its encoder."""
 
 import copy
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
-from voi_torch.encoders import Encoder
+from voi_torch.encoders import Encoder, MultiDiscreteEncoder
 from voi_torch.encoders.batches import RawSteps, chunks, length, map_leaves, on_host
 from voi_torch.mdp.steps import read_steps
 
@@ -69,21 +70,33 @@ def learn(abstraction: "StateAbstraction", steps: RawSteps) -> None:
     abstraction.refit()
 
 
-def recount(abstraction: "StateAbstraction", steps: RawSteps, final: bool) -> None:
-    """Fit the encoder and count the steps in its states or, if interrupted, change nothing."""
+def recount(
+    abstraction: "StateAbstraction", steps: RawSteps, final: bool, masks: Sequence[Any] = ()
+) -> None:
+    """Fit the encoder and count the steps in its states or, if interrupted, change nothing.
+
+    Args:
+        masks: The action mask before each step, or ``None`` where there was none.
+    """
     encoder, saved = encoder_of(abstraction), copy.deepcopy(abstraction.state_dict())
     try:
         if encoder.learn(steps, final) or not abstraction.steps:
             abstraction.clear()
-            _count(abstraction, steps)
+            _count(abstraction, steps, masks)
     except BaseException:
         abstraction.load_state_dict(saved)
         raise
 
 
-def _count(abstraction: "StateAbstraction", steps: RawSteps) -> None:
+def _count(abstraction: "StateAbstraction", steps: RawSteps, masks: Sequence[Any] = ()) -> None:
     before, after = (_encoded(encoder_of(abstraction), x) for x in (steps.before, steps.after))
+    for state, mask in zip(before.tolist(), masks, strict=False):
+        if mask is not None:
+            abstraction.restrict(state, mask)
     abstraction.observe(before, *steps[1:3], after, *steps[4:])
+    if not isinstance(abstraction.encoder, MultiDiscreteEncoder):
+        abstraction.keep_examples(before, steps.before)
+        abstraction.keep_examples(after, steps.after)
 
 
 def _encoded(encoder: Encoder, observations: Any) -> np.ndarray:

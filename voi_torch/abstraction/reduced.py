@@ -7,6 +7,7 @@ import numpy as np
 
 from voi_torch.abstraction.partition import Partition
 from voi_torch.chains.states import to_numpy
+from voi_torch.mdp.counts import TransitionCounts
 from voi_torch.mdp.experience import Experience
 from voi_torch.mdp.steps import MAX_REWARD
 
@@ -23,7 +24,12 @@ def pooled_over_ids(experience: Experience, states: np.ndarray, partition: Parti
     if len(partition.spare) == len(every) or not len(empty):
         return own
     rare = e.sums * e.rarity.take(e.sources)
-    typical = Experience(e.n_actions, e.actions, ids[e.successors], e.ended, rare, own.starts)
+    usual: Any = ...
+    if e.legal is not None:  # An action that is seldom legal pays only where it is.
+        allowed = e.legal.rows(e.visits > 0).sum(axis=0)
+        usual = allowed[e.actions] >= allowed[e.actions].max() / 2
+    actions, after, ended = (column[usual] for column in (e.actions, ids[e.successors], e.ended))
+    typical = Experience(e.n_actions, actions, after, ended, rare[:, usual], own.starts)
     typical = typical.pooled(every, len(every))
     return Experience(
         e.n_actions,
@@ -32,7 +38,19 @@ def pooled_over_ids(experience: Experience, states: np.ndarray, partition: Parti
         np.append(own.ended, np.tile(typical.ended, len(empty))),
         np.hstack([own.sums, np.tile(typical.sums, len(empty))]),
         own.starts,
+        own.legal,
     ).pooled(every, len(every))
+
+
+def best_legal(
+    q_values: np.ndarray, ids: np.ndarray, states: np.ndarray, counts: TransitionCounts
+) -> np.ndarray:
+    """Return the action with the highest value for each state's id, among its legal ones."""
+    actions, ids = q_values.argmax(axis=1)[ids.ravel()], ids.ravel()
+    if (legal := counts.masks.of(states.ravel())) is not None:
+        wrong = np.flatnonzero(~legal.allows(np.arange(len(ids)), actions))
+        actions[wrong] = np.where(legal.rows(wrong), q_values[ids[wrong]], -np.inf).argmax(axis=1)
+    return actions.reshape(states.shape)
 
 
 def with_rewards(

@@ -1,6 +1,7 @@
 """One refit, as a function from counts and the last fit to the next."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from voi_torch.abstraction.report import RefitReport
 from voi_torch.abstraction.schedule import next_refit
 from voi_torch.abstraction.settings import Settings
 from voi_torch.exploration import stopping
-from voi_torch.exploration.explorer import Actor
+from voi_torch.exploration.actor import Actor
 from voi_torch.exploration.stopping import Phase
 from voi_torch.exploration.trial import Trial
 from voi_torch.mdp.counts import TransitionCounts
@@ -60,10 +61,12 @@ def refit(
     # Asking again with no new steps says nothing about how fast the groups change.
     quiet = last.quiet + (steps > last.steps)
     quiet *= not warming_up and report.metrics["churn"] < _QUIET_CHURN
-    fit = Fit(
+    hurried = warming_up and phase is not Phase.READY
+    fit = replace(
+        last,
         version=report.version,
         steps=steps,
-        due=next_refit(steps, quiet, warming_up and phase is not Phase.READY, counts.forgetting),
+        due=next_refit(steps, quiet, hurried, counts.forgetting, last.changed_at),
         phase=phase,
         states=model.states,
         classes=np.zeros(0, np.int64) if model.decoding is None else model.decoding.classes,

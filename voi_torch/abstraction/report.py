@@ -26,6 +26,12 @@ def group_chain(experience: Experience, ids: np.ndarray, n_ids: int) -> np.ndarr
     return flow / flow.sum(axis=1, keepdims=True)
 
 
+def value_loss(model: Model, partition: Partition) -> float:
+    """Return the share of the plan's stake that acting on ids gives away."""
+    ids = unit_ids(model, partition.ids_of(model.states), partition.n_ids)
+    return model.plan.loss(model.plan.reduced_policy(ids))
+
+
 @dataclass(frozen=True, repr=False)
 class RefitReport:
     """The outcome of one refit. Tensors are on the CPU, and ``m`` is the number of ids.
@@ -61,18 +67,18 @@ class RefitReport:
         started: float,
     ) -> Self:
         """Measure a refit that began at the performance counter ``started``."""
-        ids, pooled, plan = new.ids_of(model.states), model.pooled, model.plan
+        ids, pooled = new.ids_of(model.states), model.pooled
         shared = overlap(old.ids_of(model.states), ids, model.experience.visits, (new.n_ids,) * 2)
         shares = shared.sum(axis=0)[shared.any(axis=0)]
-        left = pooled.visits > 0
+        n_tried, n_untried = (pooled.tries > 0).sum(), pooled.n_untried[pooled.visits > 0].sum()
         metrics = {
             "n_groups": new.n_groups,
             "distortion": float(result.distortion),
             "information": abs(float(shares @ np.log(shares))),
             "beta": min(new.beta, 2e6),
             "churn": max(float(shared.sum() - shared.trace()), 0.0),
-            "coverage": float((pooled.tries[left] > 0).mean()),
-            "value_loss": plan.loss(plan.reduced_policy(unit_ids(model, ids, new.n_ids))),
+            "coverage": float(n_tried / (n_tried + n_untried)),
+            "value_loss": value_loss(model, new),
             "n_classes": 0 if model.decoding is None else pooled.n_states,
             "refit_seconds": time.perf_counter() - started,
         }

@@ -5,23 +5,27 @@ Every entry is named here, so that renaming a field breaks no file.
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 from torch import Tensor, nn
 
+from voi_torch.abstraction.examples import Examples
 from voi_torch.abstraction.fit import Fit
-from voi_torch.abstraction.migrations import from_format_1
+from voi_torch.abstraction.migrations import from_format_1, from_format_2
 from voi_torch.abstraction.partition import Partition
 from voi_torch.abstraction.settings import OBJECTIVES, Settings
-from voi_torch.exploration.explorer import Actor, Explorer
+from voi_torch.exploration.actor import Actor
+from voi_torch.exploration.audit import Returns
+from voi_torch.exploration.explorer import Explorer
 from voi_torch.exploration.stopping import Phase
 from voi_torch.exploration.trial import Trial
 from voi_torch.mdp.counts import TransitionCounts
 from voi_torch.mdp.saved import pack, section, unpack
 
-FORMAT = 2
+FORMAT = 3
 _OPTIONS = ("n_states", "max_groups", "objective", "discount", "tolerance", "lag", "features")
 _ACTORS: tuple[Any, ...] = (type(None), Explorer, Trial)
 
@@ -41,6 +45,10 @@ _SCHEMA: dict[str, tuple[type, int]] = {
     "fit_values": (float, 1),
     "fit_undecoded_at": (int, 0),
     "fit_quiet": (int, 0),
+    "fit_watched": (int, 0),
+    "fit_watch_due": (int, 0),
+    "fit_changed_at": (int, 0),
+    "fit_blurred": (bool, 0),
     "partition_states": (int, 1),
     "partition_candidates": (int, 2),
     "partition_chances": (float, 2),
@@ -52,11 +60,24 @@ _SCHEMA: dict[str, tuple[type, int]] = {
     "theta_entries": (float, 1),
     "actor_kind": (int, 0),
     "actor_rows": (int, 2),
-    "actor_q_values": (float, 2),
+    "actor_pairs": (int, 2),
+    "actor_q_values": (float, 1),
     "actor_tries": (float, 1),
+    "actor_n_untried": (int, 1),
+    "actor_prior": (float, 1),
     "actor_scale": (float, 1),
     "actor_numbers": (float, 1),
     "actor_random": (int, 1),
+    "returns_plan": (float, 2),
+    "returns_random": (float, 2),
+    "returns_predicted": (float, 0),
+    "returns_promised": (float, 0),
+    "returns_modelled": (float, 1),
+    "returns_idle": (float, 0),
+    "returns_blurred": (bool, 0),
+    "returns_steps": (int, 0),
+    "examples_states": (int, 1),
+    "examples_texts": (np.uint8, 1),
 }
 
 
@@ -74,6 +95,8 @@ class Learned(NamedTuple):
     hold_ids: bool
     seed: int
     warmup_unfinished: bool
+    returns: Returns | None
+    examples: Examples
 
 
 def save(learned: Learned, settings: Settings) -> dict[str, Tensor]:
@@ -85,15 +108,7 @@ def save(learned: Learned, settings: Settings) -> dict[str, Tensor]:
         "seed": learned.seed % 2**31,
         "hold_ids": learned.hold_ids,
         "warmup_unfinished": learned.warmup_unfinished,
-        "fit_version": fit.version,
-        "fit_steps": fit.steps,
-        "fit_due": fit.due,
-        "fit_phase": fit.phase.value,
-        "fit_states": fit.states,
-        "fit_classes": fit.classes,
-        "fit_values": fit.values,
-        "fit_undecoded_at": fit.undecoded_at,
-        "fit_quiet": fit.quiet,
+        **_named("fit_", vars(fit)),
         "partition_states": partition.states,
         "partition_candidates": partition.candidates,
         "partition_chances": partition.chances,
@@ -104,17 +119,23 @@ def save(learned: Learned, settings: Settings) -> dict[str, Tensor]:
         "theta_cells": partition.theta.coords,
         "theta_entries": partition.theta.data,
         "actor_kind": _ACTORS.index(type(actor)),
-        **{f"actor_{name}": table for name, table in (actor.saved() if actor else {}).items()},
+        **_named("actor_", actor.saved() if actor else {}),
+        **_named("returns_", vars(learned.returns) if learned.returns else {}),
+        **_named("examples_", learned.examples.saved()),
     }
-    counts = {f"counts_{name}": value for name, value in learned.counts.state_dict().items()}
-    return _packed(entries) | counts
+    return _packed(entries) | _named("counts_", learned.counts.state_dict())
+
+
+def _named(prefix: str, entries: Mapping[str, Any]) -> dict[str, Any]:
+    return {prefix + name: value for name, value in entries.items()}
 
 
 def current(saved: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return ``saved`` in this release's format."""
     (version,) = unpack(saved, format=int)
-    if version == 1:
-        entries, kept = from_format_1(saved)
+    if version in (1, 2):
+        saved = from_format_1(saved) if version == 1 else saved
+        entries, kept = from_format_2(saved)
         return _packed(entries) | kept
     if version != FORMAT:
         raise ValueError(
@@ -140,17 +161,7 @@ def load(saved: Mapping[str, Any], settings: Settings, like: TransitionCounts) -
     _check_options(x["options"], settings)
     counts = like.copy()
     counts.load_state_dict(section(saved, "counts_"))
-    fit = Fit(
-        version=x["fit_version"],
-        steps=x["fit_steps"],
-        due=x["fit_due"],
-        phase=Phase(x["fit_phase"]),
-        states=x["fit_states"],
-        classes=x["fit_classes"],
-        values=x["fit_values"],
-        undecoded_at=x["fit_undecoded_at"],
-        quiet=x["fit_quiet"],
-    )
+    fit = replace(Fit(**section(x, "fit_")), phase=Phase(x["fit_phase"]))
     if len(fit.values) != len(fit.states) or len(fit.classes) not in (0, len(fit.states)):
         raise ValueError("The saved fit is damaged: its entries do not fit together.")
     theta = x["theta_entries"], tuple(x["theta_cells"])
@@ -168,7 +179,10 @@ def load(saved: Mapping[str, Any], settings: Settings, like: TransitionCounts) -
     actor = None
     if x["actor_kind"]:
         actor = _ACTORS[x["actor_kind"]].load(section(x, "actor_"), settings.discount)
-    return Learned(counts, fit, partition, actor, x["hold_ids"], x["seed"], x["warmup_unfinished"])
+    returns = Returns(**section(x, "returns_")) if len(x["returns_plan"]) else None
+    flags = x["hold_ids"], x["seed"], x["warmup_unfinished"]
+    examples = Examples.load(section(x, "examples_"))
+    return Learned(counts, fit, partition, actor, *flags, returns, examples)
 
 
 def try_encoder(encoder: nn.Module | None, saved: Mapping[str, Any]) -> None:
@@ -185,6 +199,7 @@ def _packed(entries: Mapping[str, Any]) -> dict[str, Tensor]:
         name: np.asarray(entries.get(name, np.zeros((0,) * n_axes)), kind)
         for name, (kind, n_axes) in _SCHEMA.items()
     }
+    assert entries.keys() <= arrays.keys(), "A renamed field needs a migration."
     return pack(arrays)
 
 

@@ -1,17 +1,22 @@
 """When the next refit is due. Intervals grow with the data, as the cost of a refit does."""
 
 LEAST_INTERVAL = 250
+WATCH_INTERVAL = 4000
 _LEAST_WARM_UP_INTERVAL = 100
 
 
-def next_refit(steps: int, quiet: int, warming_up: bool, forgetting: float | None) -> int:
+def next_refit(
+    steps: int, quiet: int, warming_up: bool, forgetting: float | None, changed_at: int = 0
+) -> int:
     """Return the step of the refit after the one at ``steps``.
 
     Args:
         quiet: How many refits in a row found nothing to change.
         warming_up: A warm-up can end only at a refit, so it has them more often.
+        changed_at: The step at which the task last changed. The intervals grow anew from there.
     """
-    interval = steps // 10 if warming_up else steps * min(2 ** min(quiet, 4), 10) // 5
+    age = steps - changed_at
+    interval = age // 10 if warming_up else age * min(2 ** min(quiet, 4), 10) // 5
     if forgetting is not None:
         interval = min(interval, int(0.2 / (1 - forgetting)))
     return steps + max(interval, _LEAST_WARM_UP_INTERVAL if warming_up else LEAST_INTERVAL)

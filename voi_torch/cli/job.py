@@ -5,6 +5,7 @@ import itertools
 import warnings
 from collections.abc import Callable
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ import voi_torch.envs  # noqa: F401  Registers the package's environments.
 from voi_torch import checkpoint
 from voi_torch.cli.settings import Settings
 from voi_torch.wrappers import AggregateObservation
-from voi_torch.wrappers.spaces import make_actions
+from voi_torch.wrappers.masks import mask_method, mask_of
+from voi_torch.wrappers.spaces import Actions, make_actions
 
 CHECKPOINT = "abstraction.pt"
 _DEFAULT_TIME_LIMIT = 1000
@@ -37,26 +39,30 @@ def run(settings: Settings) -> str:
             discount=settings.discount,
             seed=settings.seed,
             logdir=logdir,
-            progress=True,
         )
         with closing(wrapped):
-            wrapped.warm_up(settings.steps, seed=settings.seed)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The warm-up ended")  # The report says why.
+                wrapped.warm_up(settings.steps)
             abstraction = wrapped.abstraction.eval()
+            if not (diagnosis := abstraction.diagnose()).episodes:
+                diagnosis = wrapped.check_plan()
             if logdir is not None:
                 checkpoint.save(abstraction, logdir / CHECKPOINT)
 
             encoder: Any = abstraction.encoder
-            reduced = abstraction.reduced_mdp().solve(settings.discount).policy.tolist()
-            unreduced = abstraction.q_values().argmax(dim=1).numpy()
-            env.action_space.seed(settings.seed)
-            policies: dict[str, Callable[[Any], Any]] = {
-                "reduced model": lambda x: actions.action(
-                    reduced[abstraction.id_of(encoder.encode(x))]
-                ),
-                "unreduced model": lambda x: actions.action(unreduced[encoder.encode(x)]),
-                "random policy": lambda _: env.action_space.sample(),
+            reduced = abstraction.reduced_mdp().solve(settings.discount).q_values.numpy()
+            unreduced = cache(lambda state: abstraction.q_values(state).numpy())
+            rng = np.random.default_rng(settings.seed)
+            preferences: dict[str, Callable[[Any], np.ndarray]] = {
+                "reduced model": lambda x: reduced[abstraction.id_of(encoder.encode(x))],
+                "unreduced model": lambda x: unreduced(encoder.encode(x)),
+                "random policy": lambda _: rng.random(actions.n_actions),
             }
-            returns = {name: _play(env, name, act, settings) for name, act in policies.items()}
+            returns = {
+                name: _play(env, name, prefer, actions, settings)
+                for name, prefer in preferences.items()
+            }
 
     lines = [
         f"environment  {settings.env_id}",
@@ -66,6 +72,8 @@ def run(settings: Settings) -> str:
         "",
         f"mean return over {settings.episodes} episodes (standard error)",
         *(_summary(name, values) for name, values in returns.items()),
+        "",
+        str(diagnosis),
     ]
     if logdir is not None:
         lines += ["", f"logs         {logdir}", f"checkpoint   {logdir / CHECKPOINT}"]
@@ -102,14 +110,29 @@ def _unused_folder(logdir: Path) -> Path:
     return next(folder for folder in folders if not (folder / CHECKPOINT).exists())
 
 
-def _play(env: gym.Env, name: str, act: Callable[[Any], Any], settings: Settings) -> np.ndarray:
-    """Return the undiscounted return of each episode. Every policy gets the same seeds."""
+def _play(
+    env: gym.Env,
+    name: str,
+    prefer: Callable[[Any], np.ndarray],
+    actions: Actions,
+    settings: Settings,
+) -> np.ndarray:
+    """Return the undiscounted return of each episode. Every policy gets the same seeds.
+
+    Args:
+        prefer: Scores the actions for an observation. The best legal one is taken.
+    """
+    method = mask_method(env)
     returns = np.zeros(settings.episodes)
     for episode in trange(settings.episodes, desc=name, unit="episode", leave=False, disable=None):
-        observation, _ = env.reset(seed=settings.seed + 1 + episode)
+        observation, info = env.reset(seed=settings.seed + 1 + episode)
         ended = False
         while not ended:
-            observation, reward, terminated, truncated, _ = env.step(act(observation))
+            scores, mask = prefer(observation), mask_of(info, method)
+            if (legal := actions.mask(mask)) is not None:
+                scores = np.where(legal, scores, -np.inf)
+            action = actions.action(int(scores.argmax()), mask)
+            observation, reward, terminated, truncated, info = env.step(action)
             returns[episode] += float(reward)
             ended = terminated or truncated
     return returns

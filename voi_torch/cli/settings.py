@@ -1,5 +1,6 @@
 """The command's settings, from flags and from a TOML file."""
 
+import sys
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,38 @@ _PAIRS = tyro.constructors.PrimitiveConstructorSpec(
 )
 
 
+def _read_folder(words: list[str]) -> Path | None:
+    if not words[0].strip():  # An unset shell variable, which Path would read as ".".
+        raise ValueError("the name of the folder is empty")
+    return None if words[0] == "None" else Path(words[0])
+
+
+_FOLDER = tyro.constructors.PrimitiveConstructorSpec(
+    nargs=1,
+    metavar="FOLDER",
+    instance_from_str=_read_folder,
+    is_instance=lambda value: isinstance(value, Path | None),
+    str_from_instance=lambda folder: [str(folder)],
+)
+
+
+def _with_one_list_of_pairs(arguments: Sequence[str]) -> list[str]:
+    """Join the values of every ``--env-kwargs``. The parser would keep only the last one's."""
+    others: list[str] = []
+    pairs: list[str] = []
+    inside = False
+    for argument in arguments:
+        flag, equals, value = argument.partition("=")
+        if flag.replace("_", "-") == "--env-kwargs":
+            inside, pairs = not equals, pairs + [value] * bool(equals)
+        elif inside and not argument.startswith("-"):
+            pairs.append(argument)
+        else:
+            inside = False
+            others.append(argument)
+    return [*others, "--env-kwargs", *pairs] if pairs else others
+
+
 @dataclass
 class Settings:
     """Explore an environment, group its states, solve the reduced MDP, and play that policy."""
@@ -41,7 +74,7 @@ class Settings:
     """A Gymnasium id, such as Taxi-v4, or module:id to import the module that registers it."""
     steps: int = 100_000
     """Steps of experience to collect."""
-    logdir: Path | None = None
+    logdir: Annotated[Path | None, _FOLDER] = None
     """A folder for TensorBoard logs and a checkpoint."""
     config: Path | None = None
     """A TOML file with any of these settings. Flags override it."""
@@ -69,6 +102,7 @@ class Settings:
 
 def read_settings(arguments: Sequence[str] | None) -> Settings:
     """Return the checked settings that the arguments, and the file they name, give."""
+    arguments = _with_one_list_of_pairs(sys.argv[1:] if arguments is None else arguments)
     settings = parse_settings(Settings, arguments, prog="voi-torch")
     if not settings.env_id:
         raise ValueError("Name an environment, as in `voi-torch Taxi-v4`, or set env_id in a file.")

@@ -1,5 +1,6 @@
 """What every encoder offers."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from voi_torch.encoders.batches import RawSteps, length, on_host, stacked, unstack
 
 MAX_STATES = 1_000_000
+#: Held while a table grows, and while one thread has frozen an encoder that others may share.
+GROWTH_LOCK = threading.RLock()
 
 
 class StateLimitError(RuntimeError):
@@ -88,12 +91,13 @@ class Encoder(nn.Module):
     @contextmanager
     def frozen(self) -> Iterator[None]:
         """Encode without adding to any table."""
-        training = self.training
-        self.eval()
-        try:
-            yield
-        finally:
-            self.train(training)
+        with GROWTH_LOCK:
+            training = self.training
+            self.eval()
+            try:
+                yield
+            finally:
+                self.train(training)
 
     def forward(self, observations: Any) -> Tensor:
         """Return the states of a batch as a tensor, on the device of a tensor input."""

@@ -1,6 +1,5 @@
 """Check arrays against the shape and the limits of their space."""
 
-from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -8,14 +7,18 @@ import numpy as np
 from voi_torch.encoders.base import describe
 from voi_torch.encoders.batches import Repeated
 
+_LARGEST = 1e300
+
 
 class Bounds:
     """Inclusive limits for every entry of an array of one shape.
 
+    Reals need only be finite: environments and their wrappers often overshoot their own limits.
+
     Args:
         low: Lower limits, of that shape.
         high: Upper limits.
-        whole: Whether entries must be whole numbers.
+        whole: Whether entries must be whole numbers within the limits.
         noun: What errors call the array.
     """
 
@@ -28,23 +31,20 @@ class Bounds:
         self.noun = noun
         self._lowest, self._highest = low.reshape(-1, 1), high.reshape(-1, 1)
         if not whole:
-            # Environments round their limits to float32. Finite limits also shut out infinity.
-            lowest, highest = self._lowest.clip(min=-1e300), self._highest.clip(max=1e300)
-            self._lowest = lowest - 1e-6 * np.abs(lowest)
-            self._highest = highest + 1e-6 * np.abs(highest)
+            self._highest = np.full((low.size, 1), _LARGEST)
+            self._lowest = -self._highest
         self._operands = Repeated(self._lowest, self._highest)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Bounds.__init__(self, state["low"], state["high"], whole=state["whole"], noun=state["noun"])
 
     def values(self, value: Any) -> list[float]:
         """Return a few checked real entries as Python numbers, sooner than ``check`` can."""
         values = self.array(value).ravel().tolist()
-        for entry, (lowest, highest) in zip(values, self._limits, strict=True):
-            if not lowest <= entry <= highest:
+        for entry in values:
+            if not -_LARGEST <= entry <= _LARGEST:
                 self.reject(value)
         return values
-
-    @cached_property
-    def _limits(self) -> list[list[float]]:
-        return np.hstack([self._lowest, self._highest]).tolist()
 
     def array(self, value: Any, batch_axes: int = 0) -> np.ndarray:
         """Return ``value`` as a numeric array, having checked its shape."""
@@ -99,11 +99,15 @@ class Bounds:
         at = int(self._inside(flat[:, None]).argmin())
         index = ", ".join(map(str, np.unravel_index(at, self.shape)))
         entry = "NaN" if np.isnan(flat[at]) else flat[at]
+        rule = "finite number. Correct the value."
+        if self.whole:
+            rule = (
+                f"whole number from {self.low.flat[at]:.12g} to {self.high.flat[at]:.12g}. "
+                "Correct the value, or declare a space that holds it."
+            )
         raise ValueError(
             f"{self.noun} {describe(value)}{where} is outside its space: "
-            f"{f'entry {index}' if index else 'it'} is {entry}, not a "
-            f"{'whole' if self.whole else 'finite'} number from {self.low.flat[at]:.12g} to "
-            f"{self.high.flat[at]:.12g}. Correct the value, or declare a space that holds it."
+            f"{f'entry {index}' if index else 'it'} is {entry}, not a {rule}"
         )
 
     def _inside(self, columns: np.ndarray) -> np.ndarray:

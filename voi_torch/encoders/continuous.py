@@ -42,7 +42,7 @@ class ContinuousEncoder(Encoder):
         self._bounded = bool((has_low & has_high).all())
 
     def restrict(self, low: np.ndarray, high: np.ndarray) -> None:
-        """Refuse observations outside these limits, which also give the observations' shape."""
+        """Take observations of the shape of these limits."""
         if hasattr(self, "_low") and low.size != self._low.size:
             raise ValueError(
                 f"The encoder takes {self._low.size} numbers, but observations have shape "

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 
 from voi_torch.chains.states import read_count
-from voi_torch.encoders.base import MAX_STATES, Encoder, StateLimitError, describe
+from voi_torch.encoders.base import GROWTH_LOCK, MAX_STATES, Encoder, StateLimitError, describe
 from voi_torch.encoders.bounds import Bounds
 
 UNSEEN = 0
@@ -50,8 +50,12 @@ class LookupEncoder(Encoder):
         if state is not None:
             return state
         self._check(observation)
-        if not self.training:
-            return UNSEEN
+        with GROWTH_LOCK:
+            if key in self._states or not self.training:
+                return self._states.get(key, UNSEEN)
+            return self._add(key, observation)
+
+    def _add(self, key: bytes, observation: Any) -> int:
         state = len(self._states) + 1
         if state >= self.n_states:
             raise StateLimitError(

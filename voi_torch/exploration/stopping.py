@@ -9,9 +9,11 @@ from enum import IntEnum
 from voi_torch.mdp.experience import Experience
 from voi_torch.mdp.planning import Plan, solve
 
-MAX_STEPS = 1_000_000
+#: The most steps for the episodes that judge the groups, once exploring has ended.
+AUDIT_STEPS = 10_000
+MAX_STEPS = 1_000_000 - AUDIT_STEPS
 #: From here on, only untried pairs among states that recur are a reason to go on.
-PATIENCE = 100_000
+PATIENCE = 100_000 - AUDIT_STEPS
 #: Both "seldom" and the share of the plan's gain by which its prediction may be off.
 TOLERANCE, THOROUGH_TOLERANCE = 0.1, 0.004
 #: With fewer steps, cells are too coarse for a short check to be trusted.
@@ -43,7 +45,7 @@ def next_phase(
         return Phase.EXPLORING if steps < PATIENCE else Phase.READY
     if untried_reach(plan) > tolerance:
         return Phase.EXPLORING
-    if steps >= min(PATIENCE, _EXHAUSTING_TRIES * (ground.tries > 0).sum()):
+    if exhausted(ground, steps):
         return Phase.READY
     if not plan.stake or plan.idles:  # No goal is known, so there is nothing to check.
         return Phase.EXPLORING
@@ -66,6 +68,11 @@ def next_phase_in_cells(plan: Plan, steps: int, gap: float | None, tolerance: fl
     return Phase.CHECKING if promising and gap is None else Phase.EXPLORING
 
 
+def exhausted(ground: Experience, steps: float) -> bool:
+    """Say whether more tries of the same pairs are futile."""
+    return bool(steps >= min(PATIENCE, _EXHAUSTING_TRIES * (ground.tries > 0).sum()))
+
+
 def new_states(experience: Experience) -> float:
     """Return Good and Turing's estimate of the chance that a step meets a new state."""
     return experience.n_singletons / float(experience.weights.sum())
@@ -74,5 +81,4 @@ def new_states(experience: Experience) -> float:
 def untried_reach(plan: Plan) -> float:
     """Return the discounted chance that an episode can be steered to an untried pair."""
     e = plan.experience
-    reach = solve(e.transitions(), (e.tries == 0).astype(float), plan.discount)
-    return float(e.initial @ reach.max(axis=1))
+    return float(e.initial @ solve(e, e.transitions(), e.untried.astype(float), plan.discount)[1])

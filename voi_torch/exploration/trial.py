@@ -1,11 +1,10 @@
 """Playing a plan in real episodes, to see whether it earns what the model predicts."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
-from voi_torch.exploration.explorer import Actor
+from voi_torch.exploration.actor import Actor, Row
 
 
 @dataclass
@@ -22,11 +21,19 @@ class Trial(Actor):
     squares: float = 0.0
 
     def learn(self, state: int, action: int, reward: float, successor: int, ended: bool) -> None:
-        error = self._target(reward, successor, ended) - max(self.q_values[self._row(state)])
+        error = self._target(reward, successor, ended) - self._value(state)
         self.errors += error
         self.squares += error * error
         self.steps += 1
         self.endings += ended
+
+    def _untried_value(self, row: Row) -> float:
+        return -math.inf if row.q_values else self._prior
+
+    def _best_untried(self, row: Row, legal: list[int] | None) -> list[int]:
+        actions = super()._best_untried(row, legal)
+        prior = self.table.prior[actions]
+        return [action for action, best in zip(actions, prior == prior.max(), strict=True) if best]
 
     @property
     def gap(self) -> float:
@@ -36,7 +43,7 @@ class Trial(Actor):
     @property
     def worst_gap(self) -> float:
         """The same if the very next step had lost all that an episode is predicted to earn."""
-        return self._per_episode(abs(self.errors) + abs(max(self.prior)))
+        return self._per_episode(abs(self.errors) + abs(self._prior))
 
     def _per_episode(self, error: float) -> float:
         episodes = self.steps - self.discount * (self.steps - self.endings)
@@ -45,7 +52,3 @@ class Trial(Actor):
     def saved(self) -> dict[str, Any]:
         numbers = [self.errors, self.steps, self.endings, self.squares]
         return {**super().saved(), "numbers": numbers}
-
-    @classmethod
-    def load(cls, saved: Mapping[str, Any], discount: float) -> Self:
-        return cls(*cls._load_table(saved, discount), *saved["numbers"].tolist())

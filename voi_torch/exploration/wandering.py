@@ -22,17 +22,17 @@ class Wanderer:
         self._rewards: set[float] = set()
         self._endings, self.found_signal = 0, False
 
-    def act(self, environment: int) -> int:
+    def act(self, environment: int, legal: list[int] | None = None) -> int:
         """Return the next action for one of the environments."""
         queue = self._queues.setdefault(environment, [])
-        if not queue:
+        if not queue or (legal and queue[-1] not in legal):
             hold = int(min(self._rng.paretovariate(_TAIL_INDEX), _LONGEST_HOLD))
-            queue += [self._rng.randrange(self._n_actions)] * hold
+            queue[:] = [self.act_once(legal)] * hold
         return queue.pop()
 
-    def act_once(self) -> int:
+    def act_once(self, legal: list[int] | None = None) -> int:
         """Return a random action that is not held, as tests of what actions move need."""
-        return self._rng.randrange(self._n_actions)
+        return self._rng.choice(legal or range(self._n_actions))
 
     def note(self, reward: float, terminated: bool) -> None:
         """Take note of a step's outcome."""

@@ -8,6 +8,7 @@ from voi_torch.mdp.experience import Experience
 from voi_torch.solver import CountTerm, StepTerm
 
 _MAX_SYMBOLS, _NOISY_BINS = 8, 5
+_MAX_MULTINOMIALS = 32
 
 
 def _reward_symbols(experience: Experience) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
@@ -43,15 +44,18 @@ def _table(
 
 
 def count_terms(e: Experience, with_rewards: bool) -> list[CountTerm]:
-    """Return each state's counts of successors and endings, and of rewards, for each action."""
-    n, n_actions = e.n_states, e.n_actions
-    columns = np.where(e.ended, n, e.successors) * n_actions + e.actions
-    steps = _table(e.sources, columns, e.weights, (n, (n + 1) * n_actions))
-    terms: list[CountTerm] = [StepTerm(steps, n_actions)]
+    """Return each state's counts of successors and endings, and of rewards, for each action.
+
+    Where actions are many they share multinomials, in which only their rewards stay apart.
+    """
+    n, k = e.n_states, min(e.n_actions, _MAX_MULTINOMIALS)
+    columns = np.where(e.ended, n, e.successors) * k + e.actions % k
+    terms: list[CountTerm] = [StepTerm(_table(e.sources, columns, e.weights, (n, (n + 1) * k)), k)]
     if with_rewards:
         entries, symbols, counts, n_symbols = _reward_symbols(e)
         if n_symbols > 1:
-            columns = symbols * n_actions + e.actions[entries]
-            rewards = _table(e.sources[entries], columns, counts, (n, n_symbols * n_actions))
-            terms.append(CountTerm(rewards, n_actions))
+            width = -(-e.n_actions // k) * k
+            columns = symbols * width + e.actions[entries]
+            rewards = _table(e.sources[entries], columns, counts, (n, n_symbols * width))
+            terms.append(CountTerm(rewards, k))
     return terms

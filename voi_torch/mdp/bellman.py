@@ -1,12 +1,12 @@
 """Policy evaluation and policy iteration, on float64 NumPy arrays.
 
 A model is a matrix ``[n * A, n]`` of the probabilities of moving on without terminating, with
-rewards ``[n, A]``. No one method suits every model, so evaluation starts with the cheapest and
-moves on when it sees slow progress.
+rewards ``[n * A]``; or the same with any number of pairs for each state. No one method suits every
+model, so evaluation starts with the cheapest and moves on when it sees slow progress.
 """
 
 import math
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
@@ -22,6 +22,31 @@ _BURST = 24  # Backups in a row, where they are cheap.
 _PATIENCE = 40
 
 
+class Segments(NamedTuple):
+    """Where each state's pairs begin and the last one's end, ``[n + 1]``.
+
+    Attributes:
+        width: The number of pairs of every state, if it is the same for all.
+    """
+
+    bounds: np.ndarray
+    width: int | None
+
+    def maxima(self, q: np.ndarray) -> np.ndarray:
+        """Return the largest of each state's entries."""
+        if self.width is None:
+            return np.maximum.reduceat(q, self.bounds[:-1])
+        # NumPy is slow to reduce a short inner axis.
+        return np.maximum.reduce(np.asfortranarray(q.reshape(-1, self.width)), axis=1)
+
+    def greedy(self, q: np.ndarray) -> np.ndarray:
+        """Return the first of each state's pairs with the largest entry."""
+        if self.width is not None:
+            return q.reshape(-1, self.width).argmax(axis=1) + self.bounds[:-1]
+        best = np.flatnonzero(q == self.maxima(q).repeat(np.diff(self.bounds)))
+        return best[best.searchsorted(self.bounds[:-1])]
+
+
 def _is_deterministic(matrix: Csr | Matrix) -> bool:
     if isinstance(matrix, np.ndarray) or len(matrix.data) >= len(matrix.indptr):
         return False
@@ -32,7 +57,7 @@ def _store(matrix: Csr | Matrix, n: int) -> Matrix:
     """Return a matrix over ``n`` states as a SciPy array, or dense if its solves will be."""
     if isinstance(matrix, np.ndarray):
         return matrix
-    if n <= _DIRECT_STATES and not _is_deterministic(matrix):
+    if n <= _DIRECT_STATES and len(matrix.indptr) * n < 2**21 and not _is_deterministic(matrix):
         cells = entry_rows(matrix) * np.int64(n) + matrix.indices
         return np.bincount(cells, matrix.data, (len(matrix.indptr) - 1) * n).reshape(-1, n)
     return matrix.to_scipy() if isinstance(matrix, Csr) else matrix
@@ -47,7 +72,7 @@ def _successors(matrix: sp.csr_array, discount: float) -> tuple[np.ndarray, np.n
 
 
 def _look_ahead(matrix: Matrix, rewards: np.ndarray, discount: float) -> Operator:
-    """Return the map from values ``[n]`` to action values ``[n, A]``."""
+    """Return the map from values ``[n]`` to action values in the shape of ``rewards``."""
     if not _is_deterministic(matrix):
         return lambda values: rewards + (matrix @ (discount * values)).reshape(rewards.shape)
     # A gather is faster than a sparse product, and can store the actions apart, as backups need.
@@ -64,11 +89,12 @@ def _look_ahead(matrix: Matrix, rewards: np.ndarray, discount: float) -> Operato
     return gather
 
 
-def _back_up(look_ahead: Operator, values: np.ndarray, times: int) -> np.ndarray:
+def _back_up(
+    look_ahead: Operator, segments: Segments, values: np.ndarray, times: int
+) -> np.ndarray:
     """Run steps of value iteration, or fewer if the values stop changing."""
     for _ in range(times):
-        q = np.asfortranarray(look_ahead(values))  # NumPy is slow to reduce a short inner axis.
-        previous, values = values, np.maximum.reduce(q, axis=1)
+        previous, values = values, segments.maxima(look_ahead(values))
         if values.tobytes() == previous.tobytes():
             break
     return values
@@ -173,34 +199,41 @@ def optimal_q_values(
     terminates: bool,
     start: np.ndarray | None,
     tolerance: float,
+    segments: Segments | None = None,
 ) -> np.ndarray:
-    """Return the optimal action values ``[n, A]``, by policy iteration with rough evaluations."""
-    n, n_actions = rewards.shape
-    first = np.arange(0, n * n_actions, n_actions)
+    """Return the optimal action values, by policy iteration with rough evaluations.
+
+    They have the shape of ``rewards``: ``[n, A]``, or ``[P]`` with ``segments``.
+    """
+    shape = rewards.shape
+    if segments is None:
+        segments = Segments(np.arange(0, rewards.size + 1, shape[1]), shape[1])
+    n = len(segments.bounds) - 1
+    rewards = rewards if segments.width is None else rewards.reshape(n, segments.width)
     small_and_sparse = n <= _SMALL_STATES and not isinstance(matrix, np.ndarray)
     matrix = _store(matrix, n)
     look_ahead, evaluate = _look_ahead(matrix, rewards, discount), Evaluator(discount, terminates)
     values = np.zeros(n) if start is None else start
     deterministic = _is_deterministic(matrix)
     if deterministic or (start is None and terminates and small_and_sparse):
-        values = _back_up(look_ahead, values, _BURST)
+        values = _back_up(look_ahead, segments, values, _BURST)
     chain: Matrix | None = None
     highest, idle = -math.inf, 0
     policy, least, stalls = None, math.inf, 0
     for _ in range(1000 + n):
         q = np.ascontiguousarray(look_ahead(values)) if values.any() else rewards.copy()
-        greedy = q.argmax(axis=1) + first
+        greedy = segments.greedy(q)
         best = q.take(greedy)
         residual = np.abs(best - values).max()
         limit = _residual_limit(best, discount, tolerance)
         if residual <= limit:
-            return q
+            return q.reshape(shape)
         if stalls > _PATIENCE:
             # Each exact round raises the values, until only rounding tells the policies apart.
             idle = 0 if values.sum() > highest else idle + 1
             highest = max(highest, values.sum())
             if idle == 10:
-                return q
+                return q.reshape(shape)
         settled = policy is not None and (best - q.take(policy)).max() <= limit / 2
         rough = not settled
         if rough:
@@ -221,5 +254,5 @@ def optimal_q_values(
         if not settled and (deterministic or not evaluate.mixes_fast):
             # Without chance, news of a reward travels one step a backup, however well policies
             # are evaluated.
-            values = _back_up(look_ahead, values, _BURST if deterministic else 2)
+            values = _back_up(look_ahead, segments, values, _BURST if deterministic else 2)
     raise RuntimeError("Policy iteration did not converge. Lower the discount.")

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from voi_torch.chains.linear import Csr
+from voi_torch.mdp.choices import Choices
+from voi_torch.mdp.legality import Legal
 from voi_torch.mdp.tabular import TabularMDP
 
 
@@ -96,6 +98,8 @@ class Experience:
         ended: Whether the step terminated its episode.
         sums: ``[3, entries]``: the number of such steps, their rewards and their squared rewards.
         starts: How often an episode began in each state, ``[n]``.
+        legal: The states' legal actions, if there are masks.
+        lists_all: Whether ``choices`` lists every pair, however few were tried.
     """
 
     n_actions: int
@@ -104,6 +108,8 @@ class Experience:
     ended: np.ndarray
     sums: np.ndarray
     starts: np.ndarray
+    legal: Legal | None = None
+    lists_all: bool = False
 
     @property
     def n_states(self) -> int:
@@ -121,29 +127,54 @@ class Experience:
     def actions(self) -> np.ndarray:
         return self.pairs - self.sources * self.n_actions
 
+    @cached_property
+    def choices(self) -> Choices:
+        if self.lists_all:
+            return Choices(self.n_states, self.n_actions)
+        return Choices.listing(self.pairs, self.n_states, self.n_actions)
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        """The place of each entry's pair among the ``choices``."""
+        every = self.choices.keys is None
+        return self.pairs if every else self.choices.find(self.sources, self.actions)
+
     def per_pair(self, entries: np.ndarray) -> np.ndarray:
-        """Add up one number an entry for each pair, giving ``[n, A]``."""
-        totals = np.bincount(self.pairs, entries, self.n_states * self.n_actions)
-        return totals.astype(np.float64, copy=False).reshape(self.n_states, self.n_actions)
+        """Add up one number an entry for each pair, giving ``[P]``."""
+        return np.bincount(self.slots, entries, len(self.choices)).astype(np.float64, copy=False)
 
     def pair_means(self, totals: np.ndarray) -> np.ndarray:
-        """Return the mean per step of each pair, ``[n, A]``, and 0 where there is none."""
+        """Return the mean per step of each pair, ``[P]``, and 0 where there is none."""
         return self.per_pair(totals) / np.where(self.tries > 0, self.tries, 1)
 
     @cached_property
     def tries(self) -> np.ndarray:
-        """How often each action was taken in each state, ``[n, A]``."""
+        """How often each pair was taken, ``[P]``."""
         return self.per_pair(self.weights)
 
     @cached_property
     def visits(self) -> np.ndarray:
         """How often each state was left, ``[n]``."""
-        return self.tries @ np.ones(self.n_actions)
+        return self.choices.per_state(self.tries)
+
+    @cached_property
+    def n_untried(self) -> np.ndarray:
+        """The number of legal actions that each state has not tried, ``[n]``."""
+        n_legal = self.n_actions if self.legal is None else self.legal.sizes
+        return n_legal - self.choices.per_state(self.tries > 0).astype(np.int64)
+
+    @cached_property
+    def untried(self) -> np.ndarray:
+        """Whether each pair is, or stands for, a legal action that was never tried, ``[P]``."""
+        choices, untried = self.choices, self.tries == 0
+        if choices.keys is not None:
+            return untried & (self.n_untried > 0)[choices.states]
+        return untried if self.legal is None else untried & self.legal.rows().ravel()
 
     @cached_property
     def chances(self) -> np.ndarray:
         """The probability of each entry, given its pair."""
-        return self.weights / self.tries.take(self.pairs)
+        return self.weights / self.tries.take(self.slots)
 
     @cached_property
     def initial(self) -> np.ndarray:
@@ -186,6 +217,16 @@ class Experience:
         reached = np.bincount(self.successors, ~self.ended, self.n_states)
         return (self.visits == 0) & (reached == 0)
 
+    def lawful(self) -> "Experience":
+        """Return the steps that took a legal action, or all if there are none."""
+        if self.legal is None:
+            return self
+        kept = self.legal.allows(self.sources, self.actions)
+        if kept.all() or not kept.any():
+            return self
+        entries = {name: getattr(self, name)[kept] for name in ("pairs", "successors", "ended")}
+        return replace(self, sums=self.sums[:, kept], **entries)
+
     def rescaled(self, scale: RewardScale) -> "Experience":
         """Return the same steps with their rewards in other units."""
         weights, rewards, squares = self.sums
@@ -213,19 +254,20 @@ class Experience:
         pairs, successors = np.divmod(keys >> 1, n_groups)
         totals = np.array([np.bincount(places, row, len(keys)) for row in self.sums], np.float64)
         starts = np.bincount(labels, self.starts, n_groups)
-        return Experience(self.n_actions, pairs, successors, keys & 1 == 1, totals, starts)
+        legal = self.legal and self.legal.pooled(labels, n_groups)
+        return Experience(self.n_actions, pairs, successors, keys & 1 == 1, totals, starts, legal)
 
     def transitions(self, staying: np.ndarray | None = None) -> Csr:
-        """Return the chances of moving on, ``[n * A, n]``. Untried pairs in ``staying`` loop."""
+        """Return the chances of moving on, ``[P, n]``. Untried pairs in ``staying`` loop."""
         moves = ~self.ended
-        lengths = np.bincount(self.pairs[moves], minlength=self.tries.size)
+        lengths = np.bincount(self.slots[moves], minlength=self.tries.size)
         loops = np.zeros(0, dtype=np.int64) if staying is None else np.flatnonzero(staying)
         lengths[loops] = 1
         indptr = np.concatenate([[0], lengths.cumsum()])
         indices, data = np.empty(indptr[-1], dtype=np.int64), np.ones(indptr[-1])
         seen = np.ones(indptr[-1], dtype=bool)
         seen[indptr[loops]] = False
-        indices[indptr[loops]] = loops // self.n_actions
+        indices[indptr[loops]] = self.choices.states[loops]
         indices[seen], data[seen] = self.successors[moves], self.chances[moves]
         return Csr(indptr, indices, data, self.n_states)
 
@@ -237,21 +279,23 @@ class Experience:
         return float(self.sums[1].sum() / total / (1 - discount * (1 - ending)))
 
     def cautious_model(self, discount: float) -> tuple[Csr, np.ndarray]:
-        """Return transitions ``[n * A, n]`` and rewards ``[n, A]`` that favour nothing untried.
+        """Return transitions ``[P, n]`` and rewards ``[P]`` that favour nothing untried.
 
-        An untried action stays put and pays less than any reward seen. A state that was never
-        left ends the episode with the average value.
+        An untried action stays put and pays less than any reward seen, and an illegal one less
+        still. A state that was never left ends the episode with the average value.
         """
         low, high = self.reward_range
-        rewards, unknown = self.pair_means(self.sums[1]), self.visits == 0
-        untried = (self.tries == 0) & ~unknown[:, None]
-        rewards[untried] = min(low, 0) - 1e-3 * (max(high, -low) or 1)
+        penalty, unknown = 1e-3 * (max(high, -low) or 1), (self.visits == 0)[self.choices.states]
+        rewards, staying = self.pair_means(self.sums[1]), (self.tries == 0) & ~unknown
+        rewards[staying] = min(low, 0) - penalty
         rewards[unknown] = self.average_value(discount)
-        return self.transitions(untried), rewards
+        if self.legal is not None:
+            rewards[(self.tries == 0) & ~self.untried] -= penalty
+        return self.transitions(staying), rewards
 
     def to_mdp(self, discount: float) -> TabularMDP:
-        """Return the cautious model as a sparse :class:`TabularMDP`."""
-        transitions, rewards = self.cautious_model(discount)
-        matrix = transitions.to_scipy()
+        """Return the cautious model of the legal steps as a sparse :class:`TabularMDP`."""
+        transitions, rewards = replace(self.lawful(), lists_all=True).cautious_model(discount)
+        matrix, rewards = transitions.to_scipy(), rewards.reshape(-1, self.n_actions)
         matrix.sum_duplicates()
         return TabularMDP.trusted(matrix, rewards, initial=self.initial)

@@ -16,11 +16,17 @@ _SLIP, _DOOM = 0.1, 0.05
 
 
 def solve(
-    transitions: Csr, rewards: np.ndarray, discount: float, start: np.ndarray | None = None
-) -> np.ndarray:
-    """Return the optimal action values ``[n, A]``, accurately enough to act on."""
-    tolerance = 1e-9 if len(rewards) <= 64 else _TOLERANCE  # Small models are solved directly.
-    return optimal_q_values(transitions, rewards, discount, True, start, tolerance)
+    experience: Experience,
+    transitions: Csr,
+    rewards: np.ndarray,
+    discount: float,
+    start: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return optimal action values ``[P]`` and values ``[n]``, accurate enough to act on."""
+    tolerance = 1e-9 if experience.n_states <= 64 else _TOLERANCE  # Those are solved directly.
+    segments = experience.choices.segments
+    q = optimal_q_values(transitions, rewards, discount, True, start, tolerance, segments)
+    return q, segments.maxima(q)
 
 
 class Plan:
@@ -30,9 +36,9 @@ class Plan:
         margin: Keep away from failure and from what is little known.
 
     Attributes:
-        q_values: ``[n, A]``.
+        q_values: Over the experience's ``choices``, ``[P]``.
         values: ``[n]``.
-        policy: ``[n]``.
+        best: The best pair of each state, ``[n]``, and ``policy`` its action.
     """
 
     def __init__(
@@ -44,21 +50,26 @@ class Plan:
     ) -> None:
         self.experience, self.discount = experience, discount
         self.transitions, self.rewards = experience.cautious_model(discount)
-        self._first = np.arange(0, self.rewards.size, experience.n_actions)
+        self.choices = choices = experience.choices
+        # No plan meets these states, and their values must not set the precision of the others.
+        self.rewards[experience.ends[choices.states]] = 0
         if margin:
             self._keep_margin()
-        self.q_values = solve(self.transitions, self.rewards, discount, start)
-        self.policy = self.q_values.argmax(axis=1)
-        self.values = self.q_values.take(self._first + self.policy)
+        model = experience, self.transitions, self.rewards
+        self.q_values, self.values = solve(*model, discount, start)
+        self.best = choices.segments.greedy(self.q_values)
+        self.policy = choices.actions.take(self.best)
 
     def _keep_margin(self) -> None:
         """Let some actions be random, and add a trace of the worst outcome to each pair's tries."""
-        e, chances = self.experience, _SLIP * self._uniform
-        slipping = self._chain(chances).to_scipy()[np.arange(e.n_states).repeat(e.n_actions)]
+        e, chances, states = self.experience, _SLIP * self.uniform, self.choices.states
+        slipping = self.chain(chances).to_scipy().copy()
+        slipping.sum_duplicates()
         doom = _DOOM / (e.tries + 1)
-        steps = (1 - _SLIP) * self.transitions.to_scipy() + slipping
-        self.transitions = Csr.of(sp.diags_array(1 - doom.ravel(), format="csr") @ steps)
-        self.rewards = (1 - _SLIP) * self.rewards + (chances * self.rewards).sum(1, keepdims=True)
+        steps = (1 - _SLIP) * self.transitions.to_scipy() + slipping[states]
+        self.transitions = Csr.of(sp.diags_array(1 - doom, format="csr") @ steps)
+        slipped = self.choices.per_state(chances * self.rewards)
+        self.rewards = (1 - _SLIP) * self.rewards + slipped[states]
         self.rewards += doom * self.discount * min(e.reward_range[0], 0) / (1 - self.discount)
 
     @cached_property
@@ -73,8 +84,8 @@ class Plan:
         The floor is the return of choosing at random among the actions tried or, if this lies in
         between, that of earning the median reward for ever.
         """
-        policy = self._uniform
-        values = self._evaluate(self._chain(policy), (policy * self.rewards).sum(axis=1), 1e-3)
+        rewards = self.choices.per_state(self.uniform * self.rewards)
+        values = self._evaluate(self.chain(self.uniform), rewards, 1e-3)
         floor = float(self.experience.initial @ values)
         if self.optimum - floor <= 3e-3 * abs(floor):
             return 0.0
@@ -97,9 +108,24 @@ class Plan:
         """The difference below which two values count as equal."""
         return float(10 * _TOLERANCE * np.abs(self.values).max())
 
-    def pick(self, table: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """Return each state's entry of ``table``, ``[n, A]``, for its action."""
-        return table.take(self._first + actions)
+    def pairs_of(self, actions: np.ndarray) -> np.ndarray:
+        """Return the pair of each state's action, ``[n]``."""
+        return self.choices.find(np.arange(len(actions)), actions)
+
+    def chances_of(self, pairs: np.ndarray) -> np.ndarray:
+        """Return the policy ``[P]`` that takes one pair in each state."""
+        return np.bincount(pairs, minlength=len(self.choices)).astype(np.float64)
+
+    def episode_returns(self, policy: np.ndarray, horizon: int) -> np.ndarray:
+        """Return a policy's mean return over ``horizon`` steps: undiscounted, and discounted."""
+        backward = self.chain(policy).to_scipy().T.tocsr()
+        backward.eliminate_zeros()
+        rewards, shares = self.choices.per_state(policy * self.rewards), self.experience.initial
+        paid: list[float] = []
+        while len(paid) < horizon and shares.sum() > 1e-9:
+            paid.append(shares @ rewards)
+            shares = backward @ shares
+        return np.array([sum(paid), paid @ self.discount ** np.arange(len(paid))])
 
     def reduced_policy(self, labels: np.ndarray) -> np.ndarray:
         """Return the policy of the model that is pooled over these groups, for each state."""
@@ -107,11 +133,12 @@ class Plan:
         if len(used) == len(labels):
             return self.policy
         start = np.bincount(labels, self.values) / np.bincount(labels)
-        return Plan(self.experience.pooled(labels, len(used)), self.discount, start).policy[labels]
+        pooled = self.experience.pooled(labels, len(used)).lawful()
+        return Plan(pooled, self.discount, start).policy[labels]
 
     def loss(self, policy: np.ndarray) -> float:
         """Return the share of the stake that the actions ``[n]`` give away."""
-        pairs = self._first + policy
+        pairs = self.pairs_of(policy)
         regrets = self.values - self.q_values.take(pairs)
         if not self.stake or not regrets.any():
             return 0.0
@@ -125,25 +152,31 @@ class Plan:
         Every state that was left has some weight, and no other has any.
         """
         e = self.experience
-        policy = _EPSILON * self._uniform
-        policy.ravel()[self._first + self.policy] += 1 - _EPSILON
-        backward = self._chain(policy).to_scipy().T.tocsr()
+        policy = _EPSILON * self.uniform
+        policy[self.best] += 1 - _EPSILON
+        backward = self.chain(policy).to_scipy().T.tocsr()
         times = self._evaluate(Csr.of(backward), e.initial, 1e-2).clip(min=0) * (e.visits > 0)
         return 0.9 * times / times.sum() + 0.1 * e.visits / e.visits.sum()
 
     @cached_property
+    def usual_reward(self) -> float:
+        return float(np.median(self.rewards[self.experience.tries > 0]))
+
+    @property
     def _idle_value(self) -> float:
-        return float(np.median(self.rewards[self.experience.tries > 0])) / (1 - self.discount)
+        return self.usual_reward / (1 - self.discount)
 
     @cached_property
-    def _uniform(self) -> np.ndarray:
-        """The policy that is uniform over the actions tried."""
-        allowed = (self.experience.tries > 0) | (self.experience.visits == 0)[:, None]
-        return allowed / allowed.sum(axis=1, keepdims=True)
+    def uniform(self) -> np.ndarray:
+        """The policy that is uniform over the actions tried, ``[P]``."""
+        e, states = self.experience, self.choices.states
+        allowed = (e.tries > 0) | (e.untried & (e.visits == 0)[states])
+        return allowed / self.choices.per_state(allowed)[states]
 
-    def _chain(self, policy: np.ndarray) -> Csr:
+    def chain(self, policy: np.ndarray) -> Csr:
+        """Return the chances of moving on, ``[n, n]``, given those of the pairs."""
         indptr, indices, data, n = self.transitions
-        starts = np.ascontiguousarray(indptr[:: self.experience.n_actions])
+        starts = indptr.take(self.choices.segments.bounds)
         return Csr(starts, indices, data * policy.take(entry_rows(self.transitions)), n)
 
     def _evaluate(self, chain: Csr, rewards: np.ndarray, tolerance: float) -> np.ndarray:

@@ -2,12 +2,17 @@
 
 import math
 import os
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from voi_torch.abstraction import StateAbstraction
+from voi_torch.abstraction.diagnosis import Diagnosis
 from voi_torch.mdp.tables import to_numpy
 
 _PSI_ROWS = 320
@@ -17,13 +22,16 @@ class TensorBoardMonitor:
     """Log each refit's scalars, group sizes and pictures against environment steps.
 
     The wrappers make one when given ``logdir`` or ``writer``. A copy or an unpickled monitor goes
-    on logging to ``logdir``, but cannot take a caller's writer along.
+    on logging to ``logdir``, but cannot take a caller's writer along. If a write fails, it warns
+    once and logs no more.
 
     Args:
         abstraction: The abstraction to watch.
         logdir: A folder for the event files.
         writer: The caller's ``SummaryWriter`` instead, which is flushed but never closed.
     """
+
+    _failed = False
 
     def __init__(
         self,
@@ -33,6 +41,8 @@ class TensorBoardMonitor:
     ) -> None:
         if (logdir is None) == (writer is None):
             raise ValueError("Pass either logdir, a folder, or writer, a SummaryWriter.")
+        if logdir == "":
+            raise ValueError('logdir is empty. Name a folder, or "." for the working one.')
         if writer is not None and not hasattr(writer, "add_scalar"):
             raise TypeError(f"writer must be a SummaryWriter, not {writer!r}. A folder is logdir=.")
         self._abstraction, self._writer = abstraction, writer
@@ -45,7 +55,9 @@ class TensorBoardMonitor:
         """Stop logging, and close the writer if it is this monitor's own."""
         self._hook.remove()
         if self._logdir is not None and self._writer is not None:
-            self._writer.close()
+            self._write(lambda writer: None)  # A failure shows here, and is reported once.
+            with suppress(Exception):
+                self._writer.close()
             self._writer = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,14 +67,37 @@ class TensorBoardMonitor:
         vars(self).update(state)
         self._hook = self._abstraction.register_refit_hook(self._log)
 
-    def _log(self, report: Any) -> None:
-        if self._writer is None and self._logdir is not None:
-            # Imported and opened late: it is slow, and unused copies should leave no files.
-            from torch.utils.tensorboard import SummaryWriter
+    def log_diagnosis(self, diagnosis: Diagnosis) -> None:
+        """Write a diagnosis now. Each refit writes one too."""
+        self._write(partial(self._write_diagnosis, diagnosis))
 
-            self._writer = SummaryWriter(str(self._logdir))
-        if (writer := self._writer) is None:
+    def _log(self, report: Any) -> None:
+        self._write(partial(self._write_report, report))
+
+    def _write(self, write: Callable[[Any], None]) -> None:
+        if self._failed or (self._writer is None and self._logdir is None):
             return
+        try:
+            if self._writer is None:
+                # Imported and opened late: it is slow, and unused copies should leave no files.
+                from torch.utils.tensorboard import SummaryWriter
+
+                self._writer = SummaryWriter(str(self._logdir))
+            write(self._writer)
+            self._writer.flush()
+        except Exception as error:  # Writers raise many types, and no log is worth a training run.
+            self._failed = True
+            message = f"Writing to TensorBoard failed, so training goes on without logs: {error!r}"
+            warnings.warn(message, stacklevel=2)
+
+    def _write_diagnosis(self, diagnosis: Diagnosis, writer: Any) -> None:
+        steps = self._abstraction.steps
+        for name, value in diagnosis.figures.items():
+            writer.add_scalar(f"diagnosis/{name}", value, steps)
+        writer.add_text("diagnosis/verdict", f"{diagnosis.verdict}: {diagnosis.advice}", steps)
+
+    def _write_report(self, report: Any, writer: Any) -> None:
+        self._write_diagnosis(self._abstraction.diagnose(), writer)
         for name, value in report.metrics.items():
             if math.isfinite(value):
                 writer.add_scalar(f"aggregation/{name}", value, report.steps)
@@ -71,7 +106,6 @@ class TensorBoardMonitor:
             writer.add_histogram("groups/sizes", sizes[sizes > 0], report.steps)
             for name, image in self._pictures(report, np.flatnonzero(sizes)).items():
                 writer.add_image(f"groups/{name}", image, report.steps, dataformats="HWC")
-        writer.flush()
 
     def _pictures(self, report: Any, used: np.ndarray) -> dict[str, np.ndarray]:
         from voi_torch.monitor import images

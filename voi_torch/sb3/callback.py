@@ -70,6 +70,9 @@ class AggregationCallback(BaseCallback):
     def _log(self, report: Any) -> None:
         for name, value in report.metrics.items():
             self.logger.record(f"aggregation/{name}", value)
+        diagnosis = self.abstraction.diagnose()
+        for name, value in {**diagnosis.figures, "verdict": str(diagnosis.verdict)}.items():
+            self.logger.record(f"diagnosis/{name}", value)
 
     def _stop_logging(self) -> None:
         if self._hook is not None:
@@ -97,5 +100,6 @@ def _wrappers(env: Any, role: str) -> list[WrapperCore]:
 
 def _evaluation_envs(callback: Any) -> Iterator[Any]:
     yield getattr(callback, "eval_env", None)
-    for child in getattr(callback, "callbacks", ()):
-        yield from _evaluation_envs(child)
+    for child in (*getattr(callback, "callbacks", ()), getattr(callback, "callback", None)):
+        if child is not None:
+            yield from _evaluation_envs(child)

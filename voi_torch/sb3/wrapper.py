@@ -2,8 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,7 +12,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from voi_torch.wrappers.batched import BatchedCore, Departure
 from voi_torch.wrappers.core import GROUND_STATE, Options
-from voi_torch.wrappers.warmup import VectorStep
+from voi_torch.wrappers.masks import METHOD, Method, masks_of
+from voi_torch.wrappers.players import VectorStep
 
 
 class VecAggregateObservation(BatchedCore, VecEnvWrapper):
@@ -39,21 +41,23 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
         self.observation_space = self._set_up(
             venv.observation_space, venv.action_space, max_groups, **options
         )
+        self._stepper = _Stepper(venv)
 
-    def reset(self) -> np.ndarray:
+    def reset(self) -> Any:
         """Restart all environments, after the warm-up if there are no groups yet."""
-        self._start(self.unwrapped._seeds, None)
+        self._start(None)
         self._states = None
-        return self._see_reset(self.venv.reset())[0]
+        observations, masks = self._stepper.reset(None)
+        return self._shown(observations, self._see_reset(observations, masks)[0])
 
     def step_async(self, actions: np.ndarray) -> None:
         self._departure = self._before_step(actions)
         self.venv.step_async(actions)
 
-    def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         """Count the step, and return groups. Each info has the ground state that it led to."""
         observations, rewards, dones, infos = self.venv.step_wait()
-        step = _read_step(observations, rewards, dones, infos)
+        step = self._stepper.read(observations, rewards, dones, infos)
         emitted, _, successors = self._see_step(self._departure, step)
         infos = [
             {**info, GROUND_STATE: state}
@@ -61,8 +65,18 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
         ]
         if ended := list(step.finals):
             for i, final in zip(ended, self._emit(successors[ended]), strict=True):
-                infos[i]["terminal_observation"] = final
-        return emitted, rewards, dones, infos
+                infos[i]["terminal_observation"] = self._shown(step.finals[i], final)
+        return self._shown(observations, emitted), rewards, dones, infos
+
+    def has_attr(self, attr_name: str) -> bool:
+        return attr_name == METHOD or self.venv.has_attr(attr_name)
+
+    def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> Any:
+        """Call a method of the environments. ``action_masks`` also gives masks from their infos."""
+        if method_name != METHOD or self.venv.has_attr(METHOD):
+            return self.venv.env_method(method_name, *args, indices=indices, **kwargs)
+        masks = self._flat_masks(self.num_envs)
+        return masks if indices is None else [masks[i] for i in np.ravel(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         """Set an attribute of the environments, except ``frozen``, which is this wrapper's."""
@@ -81,36 +95,51 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         del state["class_attributes"]  # Stable-Baselines3 fills it with unpicklable descriptors.
+        del state["_stepper"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.class_attributes = dict(inspect.getmembers(type(self)))
         super().__setstate__(state)
+        self._stepper = _Stepper(self.venv)
 
     @contextmanager
-    def _source(self, options: Any) -> Iterator["_WarmupSource"]:
+    def _source(self, options: Any) -> Iterator["_Stepper"]:
         # A VecEnv uses its seeds and options at the next reset only, which belongs to the agent.
         seed, options = self.unwrapped._seeds[0], copy.deepcopy(self.unwrapped._options)
         self._states = None
         try:
-            yield _WarmupSource(self.venv)
+            yield self._stepper
         finally:
-            if seed is not None:
-                self.venv.seed(seed)
+            self.venv.seed(seed)  # With None, it draws a new one.
             self.venv.set_options(options)
 
 
-class _WarmupSource:
+class _Stepper:
+    """Reads a ``VecEnv``'s steps, with their action masks."""
+
     def __init__(self, venv: VecEnv) -> None:
         self._venv = venv
 
-    def reset(self, seed: int | None) -> Any:
+    @cached_property
+    def _method(self) -> Method:
+        return partial(self._venv.env_method, METHOD) if self._venv.has_attr(METHOD) else None
+
+    def reset(self, seed: int | None) -> tuple[Any, Sequence[Any] | None]:
         if seed is not None:
             self._venv.seed(seed)
-        return self._venv.reset()
+        observations = self._venv.reset()
+        return observations, masks_of(self._venv.unwrapped.reset_infos, self._method)
 
     def step(self, actions: Any) -> VectorStep:
-        return _read_step(*self._venv.step(actions))
+        return self.read(*self._venv.step(actions))
+
+    def read(self, observations: Any, rewards: Any, dones: Any, infos: Any) -> VectorStep:
+        step = _read_step(observations, rewards, dones, infos)
+        if step.finals:
+            restarts = self._venv.unwrapped.reset_infos
+            infos = [restarts[i] if i in step.finals else info for i, info in enumerate(infos)]
+        return step._replace(masks=masks_of(infos, self._method))
 
 
 def _read_step(observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> VectorStep:

@@ -1,5 +1,7 @@
 """Recover the true transitions of a Gymnasium vector environment, in any autoreset mode."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -7,52 +9,87 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from voi_torch.encoders.batches import detach, unstack
-from voi_torch.wrappers.warmup import VectorStep
+from voi_torch.wrappers.masks import Method, masks_of, vector_mask_method
+from voi_torch.wrappers.players import VectorStep
 
 _NO_FINALS: dict[int, Any] = {}
 
 
 class EpisodeTracker:
-    """Resets and steps a vector environment, and knows which of its steps are transitions."""
+    """Resets and steps a vector environment, and knows which of its steps are transitions.
+
+    Attributes:
+        masks: The action mask of each environment whose episode goes on.
+    """
+
+    masks: Sequence[Any] | None = None
+    _mask_method: Method = None
+    _doubtful: np.ndarray | None = None
+    _next_seed: int | None = None
 
     def __init__(self, env: VectorEnv) -> None:
-        if "autoreset_mode" not in env.metadata:
+        # Before Gymnasium 1.4, environments of one class share their metadata.
+        mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
+        if mode is None:
             raise ValueError(
                 f"{env} does not say how it restarts episodes, and a guess would miscount them. "
                 "Set env.metadata['autoreset_mode'] to a gymnasium.vector.AutoresetMode."
             )
         self.env = env
-        self.mode = AutoresetMode(env.metadata["autoreset_mode"])
+        self.mode = AutoresetMode(mode)
         self._next_step = self.mode is AutoresetMode.NEXT_STEP
         self._same_step = self.mode is AutoresetMode.SAME_STEP
         # The environments whose last step ended an episode, and which have not restarted.
         self.finished = np.zeros(env.num_envs, dtype=bool)
         self._observations: Any = None
+        self._mask_method = vector_mask_method(env)
 
-    def reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Let others seed the environments, without fixing the next unseeded reset."""
+        generator = np.ravel([self.env.unwrapped.np_random])[0]
+        seed = int(generator.integers(2**31))
+        try:
+            yield
+        finally:
+            self._next_seed = seed
+
+    def reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, Any]:
         mask = options.get("reset_mask") if options else None  # The reset removes it.
+        seed, self._next_seed = self._next_seed if seed is None else seed, None
         observations, info = self.env.reset(seed=seed, options=options)
+        restarted = np.ones_like(self.finished)
+        if mask is not None and not self._ignored(mask, observations):
+            restarted = np.asarray(mask, dtype=bool)
         base = self.env.unwrapped
         if isinstance(base, AsyncVectorEnv) and not base.shared_memory and self._next_step:
-            pass  # Gymnasium 1.4 keeps the pending resets here: the next step restarts them again.
-        elif mask is None or self._ignored(mask, observations):
-            self.finished = np.zeros_like(self.finished)
-        else:
-            self.finished = self.finished & ~np.asarray(mask, dtype=bool)
-        self._observations = observations
+            # Some releases of Gymnasium keep the pending resets here, and so restart them again.
+            pending = self.finished if self._doubtful is None else self.finished | self._doubtful
+            self._doubtful = pending
+        self.finished = self.finished & ~restarted
+        new, old = masks_of(info, self._mask_method), self.masks
+        if old is not None and not restarted.all():
+            new = [new and new[i] if fresh else old[i] for i, fresh in enumerate(restarted)]
+        self._observations, self.masks = observations, self._going_on(new)
         return observations, info
 
-    def step(self, actions: Any) -> tuple[VectorStep, dict[str, Any]]:
+    def step(self, actions: Any) -> tuple[VectorStep, Any]:
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         ended = np.logical_or(terminated, truncated)
-        self._observations = observations
+        finals, real, idle = _NO_FINALS, None, self.finished
         if self._same_step:
             finals = {i: _final(info, i) for i in np.flatnonzero(ended).tolist()}
-            return VectorStep(observations, rewards, terminated, truncated, finals), info
-        finished = self.finished
-        self.finished = ended if self._next_step else ended | finished
-        real = ~finished if np.count_nonzero(finished) else None
-        return VectorStep(observations, rewards, terminated, truncated, _NO_FINALS, real), info
+        else:
+            self.finished = ended if self._next_step else ended | idle
+            if self._doubtful is not None:
+                idle, self._doubtful = idle | (self._doubtful & (rewards == 0) & ~ended), None
+            real = ~idle if np.count_nonzero(idle) else None
+        self._observations = observations
+        self.masks = masks = self._going_on(masks_of(info, self._mask_method))
+        return VectorStep(observations, rewards, terminated, truncated, finals, real, masks), info
+
+    def _going_on(self, masks: Sequence[Any] | None) -> Sequence[Any] | None:
+        return masks and [None if over else x for x, over in zip(masks, self.finished, strict=True)]
 
     def _ignored(self, mask: Any, observations: Any) -> bool:
         """Return whether a native environment restarted all its members despite the mask."""
@@ -72,8 +109,8 @@ class WarmupSource:
         self._tracker = tracker
         self._options = {key: item for key, item in (options or {}).items() if key != "reset_mask"}
 
-    def reset(self, seed: int | None) -> Any:
-        return self._tracker.reset(seed, dict(self._options) or None)[0]
+    def reset(self, seed: int | None) -> tuple[Any, Sequence[Any] | None]:
+        return self._tracker.reset(seed, dict(self._options) or None)[0], self._tracker.masks
 
     def step(self, actions: Any) -> VectorStep:
         tracker = self._tracker
@@ -84,13 +121,14 @@ class WarmupSource:
         finals = {i: last[i] for i in np.flatnonzero(tracker.finished).tolist()}
         step = detach(step._replace(observations=None, finals=finals))  # Buffers get reused.
         observations, _ = tracker.reset(None, {**self._options, "reset_mask": tracker.finished})
-        return step._replace(observations=observations)
+        return step._replace(observations=observations, masks=tracker.masks)
 
 
-def _final(info: dict[str, Any], i: int) -> Any:
-    if "final_obs" not in info:
+def _final(info: Any, i: int) -> Any:
+    listed = isinstance(info, list)
+    if "final_obs" not in (info[i] if listed else info):
         raise ValueError(
             f"Environment {i} ended an episode in SAME_STEP mode, but info has no 'final_obs'. "
             "Check the environment's metadata['autoreset_mode']."
         )
-    return info["final_obs"][i]
+    return info[i]["final_obs"] if listed else info["final_obs"][i]

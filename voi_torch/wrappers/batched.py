@@ -1,12 +1,14 @@
 """Counting and mapping for wrappers of many environments."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from voi_torch.mdp.steps import MAX_REWARD, STEP, read_indices, read_steps
 from voi_torch.wrappers.core import WrapperCore
-from voi_torch.wrappers.warmup import VectorStep
+from voi_torch.wrappers.masks import flat_mask
+from voi_torch.wrappers.players import VectorStep
 
 Departure = tuple[np.ndarray, np.ndarray]
 
@@ -16,12 +18,23 @@ class BatchedCore(WrapperCore):
 
     # Where the next transitions start, or None if that is not known.
     _states: np.ndarray | None = None
+    _masks: Sequence[Any] | None = None
 
-    def _see_reset(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _flat_masks(self, n_envs: int) -> list[np.ndarray]:
+        return [flat_mask(mask, self._actions.space) for mask in self._masks or [None] * n_envs]
+
+    def _see_reset(
+        self, observations: Any, masks: Sequence[Any] | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return what to emit for these observations, and their states."""
         states = self._encode_batch(observations)
         emitted = self._emit(states)  # This also checks what a user's encoder returned.
-        self._states = states
+        if self._shows:
+            self._abstraction.keep_examples(states, observations)
+        if masks is not None and not self._frozen:
+            for state, mask in zip(states.tolist(), masks, strict=True):
+                self._restrict(state, mask)
+        self._states, self._masks = states, masks
         return emitted, states
 
     def _before_step(self, actions: Any) -> Departure | None:
@@ -40,7 +53,7 @@ class BatchedCore(WrapperCore):
         The last two differ for an environment that ended its episode and has already restarted.
         """
         abstraction = self._abstraction
-        emitted, states = self._see_reset(step.observations)
+        emitted, states = self._see_reset(step.observations, step.masks)
         successors = states
         if step.finals:
             successors = states.copy()

@@ -1,7 +1,7 @@
 """Learn from the call stack who drives a wrapper, so that a set-up that cannot work is refused.
 
-Neither Gymnasium nor Stable-Baselines3 tells an environment that it is one of many, or that a
-trained agent is about to use it. Nothing read here changes a result.
+Neither Gymnasium nor Stable-Baselines3 tells an environment that it is one of many. Nothing read
+here changes a result.
 """
 
 import inspect
@@ -19,7 +19,7 @@ _SERIAL_MODULES = {
 }
 
 
-def _frames() -> Iterator[FrameType]:
+def frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame is not None:
         if not frame.f_globals.get("__name__", "").startswith("voi_torch."):
@@ -31,29 +31,13 @@ def in_worker_process() -> bool:
     """Return whether the caller is a worker of ``AsyncVectorEnv`` or ``SubprocVecEnv``."""
     return any(
         (frame.f_globals.get("__name__"), frame.f_code.co_name) in _WORKER_LOOPS
-        for frame in _frames()
+        for frame in frames()
     )
 
 
 def sibling_environments() -> list[Any]:
     """Return the environments of the calling ``SyncVectorEnv`` or ``DummyVecEnv``, if any."""
-    for frame in _frames():
+    for frame in frames():
         if frame.f_globals.get("__name__") in _SERIAL_MODULES:
             return list(getattr(frame.f_locals.get("self"), "envs", ()))
     return []
-
-
-def calling_agent() -> Any:
-    """Return the Stable-Baselines3 model that is learning or being evaluated, if there is one."""
-    for frame in _frames():
-        evaluating = frame.f_globals.get("__name__") == "stable_baselines3.common.evaluation"
-        if evaluating or frame.f_code.co_varnames[:1] == ("self",):
-            agent = frame.f_locals.get("model" if evaluating else "self")
-            if _is_agent(agent):
-                return agent
-    return None
-
-
-def _is_agent(value: Any) -> bool:
-    modules = (getattr(base, "__module__", None) for base in type(value).__mro__)
-    return "stable_baselines3.common.base_class" in modules

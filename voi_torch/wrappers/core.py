@@ -12,11 +12,13 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from voi_torch.abstraction import StateAbstraction
+from voi_torch.abstraction.diagnosis import Diagnosis
 from voi_torch.chains.states import read_count
 from voi_torch.encoders import Encoder, MultiDiscreteEncoder
 from voi_torch.encoders.base import MAX_STATES
+from voi_torch.exploration.stopping import AUDIT_STEPS
 from voi_torch.monitor import TensorBoardMonitor
-from voi_torch.wrappers import callers, warmup
+from voi_torch.wrappers import agents, warmup
 from voi_torch.wrappers.spaces import EncoderChoice, make_actions, make_encoder
 
 GROUND_STATE = "ground_state"
@@ -32,9 +34,11 @@ class Options(TypedDict, total=False):
     encoder: EncoderChoice
     max_states: int
     action_bins: int | None
+    action_masks: bool
     warmup_steps: int | None
     progress: bool | None
     soft: bool
+    keep_observation: bool
     online: bool | None
     frozen: bool
     logdir: str | os.PathLike[str] | None
@@ -52,6 +56,7 @@ class WrapperCore:
     """The part of a wrapper that does not depend on how its environment steps."""
 
     _abstraction: StateAbstraction
+    _keeps = False
 
     def _set_up(
         self,
@@ -63,9 +68,11 @@ class WrapperCore:
         encoder: EncoderChoice = None,
         max_states: int = MAX_STATES,
         action_bins: int | None = None,
+        action_masks: bool = True,
         warmup_steps: int | None = None,
         progress: bool | None = None,
         soft: bool = False,
+        keep_observation: bool = False,
         online: bool | None = True,
         frozen: bool = False,
         logdir: str | os.PathLike[str] | None = None,
@@ -78,6 +85,7 @@ class WrapperCore:
             warmup_steps = read_count(warmup_steps, "warmup_steps")
         seed = settings.get("seed", 0)
         self._actions = make_actions(action_space, action_bins, seed=seed)
+        self._actions.heeds_masks = bool(action_masks)
         make = partial(
             make_encoder,
             observation_space,
@@ -103,9 +111,13 @@ class WrapperCore:
         if logdir is not None or writer is not None:
             self._monitor = TensorBoardMonitor(abstraction, logdir=logdir, writer=writer)
         self._attach(abstraction)
+        self._keeps = bool(keep_observation)
+        groups: Space = spaces.Discrete(abstraction.n_ids)
         if soft:
-            return spaces.Box(0.0, 1.0, (abstraction.n_ids,), np.float32)
-        return spaces.Discrete(abstraction.n_ids)
+            groups = spaces.Box(0.0, 1.0, (abstraction.n_ids,), np.float32)
+        if self._keeps:
+            groups = spaces.Dict(observation=observation_space, group=groups)
+        return agents.marked(groups, abstraction)
 
     @property
     def abstraction(self) -> StateAbstraction:
@@ -138,7 +150,7 @@ class WrapperCore:
 
         Args:
             steps: The transitions to collect. By default, as many as the groups need.
-            seed: Seeds the warm-up's episodes.
+            seed: Seeds the warm-up's episodes, in place of the wrapper's ``seed``.
 
         Returns:
             The number of transitions counted.
@@ -148,6 +160,34 @@ class WrapperCore:
         if steps is None and self._abstraction.training:
             return self._finish_warm_up(None, seed, None)
         return self._warm_up(steps, False, seed, None)
+
+    def check_plan(self, steps: int = AUDIT_STEPS, *, seed: int | None = None) -> Diagnosis:
+        """Play the reduced MDP's policy as it is now, and return the diagnosis. Reset afterwards.
+
+        Args:
+            steps: The most transitions to take. They are counted unless the wrapper is frozen.
+            seed: Seeds the episodes, in place of the wrapper's ``seed``.
+        """
+        abstraction, steps = self._abstraction, read_count(steps, "steps", least=1)
+        with abstraction.counts.lock:
+            if abstraction.steps:
+                with self._source(None) as source:
+                    playing = self._actions, steps, self._seed(seed), self._learning
+                    warmup.check_plan(source, abstraction, *playing)
+            return self._diagnose()
+
+    def _diagnose(self) -> Diagnosis:
+        diagnosis = self._abstraction.diagnose()
+        if self._monitor is not None:
+            self._monitor.log_diagnosis(diagnosis)
+        return diagnosis
+
+    def _seed(self, seed: int | None) -> int:
+        """Return a seed for the planner's episodes that does not replay the agent's."""
+        if seed is not None:
+            return read_count(seed, "seed")
+        parts = [self._abstraction.seed, self._abstraction.steps, self._abstraction.rank]
+        return int(np.random.SeedSequence(parts).generate_state(1)[0] >> 1)
 
     def _source(self, options: Any) -> Any:
         """Return a context manager that lends the inner environment to the warm-up."""
@@ -165,6 +205,7 @@ class WrapperCore:
         if self._frozen and not encoder.fixed:
             encoder = _ReadOnly(encoder)
         self._encode, self._encode_batch = encoder.encode, encoder.encode_batch
+        self._shows = not (self._frozen or isinstance(encoder, MultiDiscreteEncoder))
         if not self._frozen:
             self._guard = abstraction.register_refit_guard(self._may_change_ids)
         self._checked_in_process: int | None = None
@@ -172,13 +213,13 @@ class WrapperCore:
     def _follow(self, leader: "WrapperCore") -> None:
         """Freeze, and from now on emit what ``leader`` emits."""
         mine, theirs = (
-            (core.abstraction.n_states, core.abstraction.n_ids, core._soft)
+            (core.abstraction.n_states, core.abstraction.n_ids, core._soft, core._keeps)
             for core in (self, leader)
         )
         if mine != theirs:
             raise ValueError(
-                f"The evaluation wrapper has (states, ids, soft) = {mine}, but the training "
-                f"wrapper has {theirs}. Build both with the same options."
+                f"The evaluation wrapper has (states, ids, soft, keep_observation) = {mine}, but "
+                f"the training wrapper has {theirs}. Build both with the same options."
             )
         self._frozen = True
         self._attach(leader.abstraction)
@@ -199,23 +240,22 @@ class WrapperCore:
         vars(self).update(state)
         self._attach(self.abstraction)
 
-    def _start(self, seed: Any, options: Any) -> None:
-        """Before a reset, make sure that there are groups to emit."""
+    def _start(self, options: Any) -> None:
+        """Before a reset, see that there are groups to emit, and that they suit the agent."""
         abstraction = self._abstraction
-        if abstraction.version and not abstraction.warmup_unfinished:
-            return
-        if not abstraction.steps and getattr(callers.calling_agent(), "_n_updates", 0) > 0:
-            raise RuntimeError(
-                "A trained agent was given a wrapper that has no groups, so its ids would mean "
-                "something else than in training. Load the saved groups with "
-                "voi_torch.checkpoint.load(env.abstraction, path) or, to evaluate during training, "
-                "build the wrapper with abstraction=train_env.abstraction, frozen=True."
-            )
+        agents.refuse_other_groups(abstraction)
+        if not abstraction.version or abstraction.warmup_unfinished:
+            with abstraction.counts.lock:  # Another thread may be warming up.
+                if not abstraction.version or abstraction.warmup_unfinished:
+                    self._make_groups(options)
+
+    def _make_groups(self, options: Any) -> None:
+        abstraction = self._abstraction
         if self._learning and self._warmup_steps != 0:
             if abstraction.steps and not abstraction.warmup_unfinished:
                 abstraction.refit()  # Logged data replace the warm-up.
             else:
-                self._finish_warm_up(self._warmup_steps, _warmup_seed(seed), options)
+                self._finish_warm_up(self._warmup_steps, None, options)
         elif self._learning and not getattr(abstraction.encoder, "fitted", True):
             raise ValueError(
                 "These observations need a learned encoder, which learns in the warm-up. Leave "
@@ -231,7 +271,8 @@ class WrapperCore:
         if abstraction.warmup_unfinished:
             if encoder.adaptive:  # The raw observations that would place the cells are gone.
                 abstraction.clear()
-            limit = max((limit or warmup.most_steps(abstraction)) - abstraction.steps, 1)
+            limit = limit or warmup.most_steps(abstraction) + AUDIT_STEPS
+            limit = max(limit - abstraction.steps, 1)
         abstraction.warmup_unfinished = True
         return self._warm_up(limit, True, seed, options)
 
@@ -241,19 +282,24 @@ class WrapperCore:
         abstraction.thorough = not self._online
         _warming_up.add(abstraction)
         try:
-            with self._source(options) as source:
+            with abstraction.counts.lock, self._source(options) as source:
                 counted = warmup.warm_up(
                     source,
                     abstraction,
                     self._actions,
                     steps,
                     until_ready=until_ready,
-                    seed=seed,
+                    seed=self._seed(seed),
                     progress=self._progress,
                 )
         finally:
             _warming_up.discard(abstraction)
         abstraction.warmup_unfinished = False
+        if counted and (diagnosis := self._diagnose()).bad:
+            self._warn_once(
+                f"The warm-up ended with groups that cannot be trusted: {diagnosis.verdict}. "
+                f"{diagnosis.advice} Print env.abstraction.diagnose() for the figures."
+            )
         return counted
 
     def _warn_if_groups_never_come(self) -> None:
@@ -284,6 +330,13 @@ class WrapperCore:
         """Return what the agent sees of these ground states."""
         return self._abstraction.psi_of(states) if self._soft else self.abstraction.ids_of(states)
 
+    def _restrict(self, state: int, mask: Any) -> None:
+        if (mask := self._actions.mask(mask)) is not None:
+            self._abstraction.restrict(state, mask)
+
+    def _shown(self, observation: Any, group: Any) -> Any:
+        return {"observation": observation, "group": group} if self._keeps else group
+
 
 class _ReadOnly:
     """Lets a frozen wrapper use a shared lookup encoder without adding to its table."""
@@ -298,14 +351,6 @@ class _ReadOnly:
     def encode_batch(self, observations: Any) -> np.ndarray:
         with self._encoder.frozen():
             return self._encoder.encode_batch(observations)
-
-
-def _warmup_seed(seed: Any) -> int | None:
-    """Return a seed that follows from the reset's, but does not replay the agent's episodes."""
-    seeds = [int(one) for one in np.ravel(seed) if one is not None]
-    if not seeds or min(seeds) < 0:  # The environment names a bad seed at the real reset.
-        return None
-    return int(np.random.SeedSequence(seeds).generate_state(1)[0] >> 1)
 
 
 def _refuse_unknown(settings: dict[str, Any]) -> None:

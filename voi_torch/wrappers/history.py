@@ -1,6 +1,7 @@
 """The raw steps of a warm-up, which are kept for as long as its encoder may change."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -23,7 +24,7 @@ class History:
         return self._room is not None and self._room <= 0
 
     def add(self, environment: int, *step: Any) -> None:
-        """Keep one step, given as the fields of ``RawSteps``."""
+        """Keep one step, given as the fields of ``RawSteps`` and then its action mask."""
         if self._room is None:
             sizes: list[int] = []
             map_leaves(lambda _, leaf: sizes.append(np.asarray(leaf).nbytes), step[0])
@@ -31,7 +32,11 @@ class History:
         self._steps[environment].append(step)
         self._room -= 1
 
-    def steps(self) -> RawSteps:
-        before, actions, rewards, after, *ends = zip(*chain(*self._steps.values()), strict=True)
+    def steps(self) -> tuple[RawSteps, Sequence[Any]]:
+        """Return the steps, and the mask before each."""
+        before, actions, rewards, after, *ends, masks = zip(
+            *chain(*self._steps.values()), strict=True
+        )
         columns = np.array(actions), np.array(rewards, dtype=np.float64)
-        return RawSteps(list(before), *columns, list(after), *(np.array(x, bool) for x in ends))
+        flags = (np.array(column, bool) for column in ends)
+        return RawSteps(list(before), *columns, list(after), *flags), masks

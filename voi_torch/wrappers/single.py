@@ -11,7 +11,7 @@ import numpy as np
 
 from voi_torch.abstraction import StateAbstraction
 from voi_torch.encoders import DiscreteEncoder
-from voi_torch.wrappers import callers
+from voi_torch.wrappers import callers, masks
 from voi_torch.wrappers.core import GROUND_STATE, Options, WrapperCore
 from voi_torch.wrappers.spaces import DiscreteActions
 
@@ -34,16 +34,21 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
             ``"tree"``, ``"grid"`` or ``"kmeans"``. By default the space and the steps decide.
         max_states: The limit on distinct ground states, 1,000,000 by default.
         action_bins: Levels on each axis of a continuous action. 1 ignores actions.
+        action_masks: Whether the environment's masks bind the warm-up and the plan, as by default.
         warmup_steps: The most steps of the first reset's warm-up, which by default ends when
             its plan has passed a check. 0 is off.
         progress: Whether the warm-up shows a progress bar. By default, only on a terminal.
         soft: Emit the state's row of ``psi``, a float32 ``Box``, in place of an id.
+        keep_observation: Emit a ``Dict`` of the raw ``"observation"`` and its ``"group"``.
         online: Whether refits after the warm-up may change ids, as by default they may.
         frozen: Only map observations, as an evaluation environment should.
         logdir: A folder for TensorBoard logs of every refit.
         writer: The caller's ``SummaryWriter``, in place of ``logdir``.
         objective, discount, tolerance, lag, features, forgetting, seed: Passed to the abstraction.
     """
+
+    _mask: Any = None
+    _mask_method: masks.Method = None
 
     def __init__(
         self, env: gym.Env, max_groups: int | None = None, **options: Unpack[Options]
@@ -62,6 +67,7 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
         gym.utils.RecordConstructorArgs.__init__(
             self, _disable_deepcopy=True, max_groups=max_groups, **recorded
         )
+        self._mask_method = masks.mask_method(env)
         # Where the next transition starts, or None if the next step is not a known transition.
         self._state: int | None = None
 
@@ -73,11 +79,16 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
         if self._checked_in_process != os.getpid() and self._learning:
             self._refuse_independent_copies()
             self._checked_in_process = os.getpid()
-        self._start(seed, options)
+        self._start(options)
         observation, info = self.env.reset(seed=seed, options=options)
         self._state = state = self._encode(observation)
+        self._mask = masks.mask_of(info, self._mask_method)
+        if not self._frozen:
+            self._restrict(state, self._mask)
+        if self._shows:
+            self._abstraction.keep_examples(state, observation)
         info[GROUND_STATE] = state
-        return self._emit_one(state), info
+        return self._shown(observation, self._emit_one(state)), info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         """Take a step, count it unless frozen, and return the group of its observation."""
@@ -87,15 +98,33 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
             plain = type(action) is int and 0 <= action < self._plain_actions
             index = action if plain else self._actions.index(action)
         self._state = None  # If anything below fails, the next step must not start from here.
-        state, reward, terminated, truncated, info = self.env.step(action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        state = observation
         if type(state) is not int or not 0 <= state < self._plain_states:
-            state = self._encode(state)
+            state = self._encode(observation)
+            if self._shows:
+                self._abstraction.keep_examples(state, observation)
         if not (terminated or truncated):
+            self._mask = mask = self._mask_method() if self._mask_method else info.get(masks.KEY)
+            if mask is not None and source is not None:
+                self._restrict(state, mask)
             self._state = state
         if source is not None:
             self._record(source, index, reward, state, terminated, truncated)
         info[GROUND_STATE] = state
+        if self._keeps:
+            return (
+                self._shown(observation, self._emit_one(state)),
+                reward,
+                terminated,
+                truncated,
+                info,
+            )
         return self._emit_one(state), reward, terminated, truncated, info
+
+    def action_masks(self) -> np.ndarray:
+        """Return which actions are legal now, in the form that MaskablePPO asks for."""
+        return masks.flat_mask(self._mask, self.action_space)
 
     def close(self) -> None:
         """Close the environment, and the log if this wrapper opened it."""
@@ -122,9 +151,11 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
         on_screen = base.render_mode == "human"
         if on_screen:  # Drawing thousands of steps at a few frames a second would take an hour.
             base.render_mode = None
+        generator = base.np_random
         try:
             yield _ResetWith(self.env, options) if options else self.env
         finally:
+            base.np_random = generator  # An unseeded reset must not follow from the warm-up's seed.
             if on_screen:
                 base.render_mode = "human"
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ from voi_torch.encoders.continuous import ContinuousEncoder
 from voi_torch.encoders.front import Front, Part
 from voi_torch.encoders.tree import MAX_AXES
 from voi_torch.latent.states import MAX_CELLS
+from voi_torch.mdp.legality import read_mask
+from voi_torch.wrappers.masks import flat_mask
 
 MAX_ACTIONS = 4096
 MAX_REALS = 512
@@ -240,7 +243,13 @@ def make_actions(space: Space, action_bins: int | None = None, *, seed: int = 0)
 
 
 class Actions:
-    """Number the members of an integer action space from 0 to ``n_actions - 1``."""
+    """Number the members of an integer action space from 0 to ``n_actions - 1``.
+
+    Attributes:
+        heeds_masks: Whether the environment's action masks bind.
+    """
+
+    heeds_masks = True
 
     def __init__(self, space: Space, numbering: MultiDiscreteEncoder) -> None:
         self.space = space
@@ -255,11 +264,22 @@ class Actions:
         """Return the numbers of a batch of actions."""
         return self._numbering.encode_batch(actions)
 
-    def action(self, index: int) -> Any:
-        """Return the action with this number, in the form that the environment takes."""
+    def mask(self, mask: Any) -> Any:
+        """Return the mask over the numbers, given one for each axis: in a row, or as a tuple."""
+        if mask is None or not self.heeds_masks:
+            return None
+        sizes = self._numbering.decode(self.n_actions - 1) - self._numbering.decode(0) + 1
+        row = read_mask(flat_mask(mask, self.space), int(sizes.sum()))
+        return reduce(np.logical_and.outer, np.split(row, sizes.cumsum()[:-1])).ravel()
+
+    def action(self, index: int, mask: Any = None) -> Any:
+        """Return the action with this number, in the form that the environment takes.
+
+        Where a number stands for several actions, it is one that the environment's ``mask`` allows.
+        """
         return self.actions(np.array([index]))[0, ...]
 
-    def actions(self, indices: np.ndarray) -> Any:
+    def actions(self, indices: np.ndarray, masks: Any = None) -> Any:
         """Return the batch of actions with these numbers."""
         return self._numbering.decode(indices).astype(self.space.dtype)
 
@@ -271,15 +291,21 @@ class DiscreteActions(Actions):
         super().__init__(space, numbering)
         self.start = int(numbering.decode(0))
 
-    def action(self, index: int) -> int:
+    def mask(self, mask: Any) -> Any:
+        return mask if self.heeds_masks else None
+
+    def action(self, index: int, mask: Any = None) -> int:
         return int(index) + self.start
 
-    def actions(self, indices: np.ndarray) -> np.ndarray:
+    def actions(self, indices: np.ndarray, masks: Any = None) -> np.ndarray:
         return (np.asarray(indices) + self.start).astype(self.space.dtype, copy=False)
 
 
 class BinnedActions(Actions):
     """Count a real action as the nearest of evenly spaced levels, which include both limits."""
+
+    def mask(self, mask: Any) -> None:
+        return None
 
     def __init__(self, space: Any, numbering: MultiDiscreteEncoder) -> None:
         super().__init__(space, numbering)
@@ -297,7 +323,7 @@ class BinnedActions(Actions):
         rows = self._finite.columns(actions).T
         return super().indices(self._levels(rows.reshape(-1, *self._low.shape)))
 
-    def actions(self, indices: np.ndarray) -> np.ndarray:
+    def actions(self, indices: np.ndarray, masks: Any = None) -> np.ndarray:
         values = self._low + self._numbering.decode(indices) * self._spacing
         return np.minimum(values, self._high).astype(self.space.dtype)
 
@@ -319,10 +345,21 @@ class IgnoredActions(Actions):
     def indices(self, actions: Any) -> np.ndarray:
         return np.zeros(len(unstack(actions)), dtype=np.int64)
 
-    def action(self, index: int) -> Any:
-        return self.space.sample()
+    def mask(self, mask: Any) -> None:
+        return None
 
-    def actions(self, indices: np.ndarray) -> Any:
-        samples = [self.space.sample() for _ in indices]
+    def action(self, index: int, mask: Any = None) -> Any:
+        space = self.space
+        if mask is None or not self.heeds_masks or isinstance(space, spaces.Box):
+            return space.sample()
+        row = flat_mask(mask, space).astype(np.int8)
+        if isinstance(space, spaces.MultiDiscrete):
+            return space.sample(tuple(np.split(row, space.nvec.cumsum()[:-1])))
+        if isinstance(space, spaces.MultiBinary):  # 0 and 1 fix an entry, and 2 leaves it free.
+            return space.sample((row[1::2] * (1 + row[::2])).reshape(space.shape))
+        return space.sample(row)
+
+    def actions(self, indices: np.ndarray, masks: Any = None) -> Any:
+        samples = [self.action(0, mask) for mask in masks or [None] * len(indices)]
         batch: Any = create_empty_array(self.space, len(samples))
         return concatenate(self.space, samples, batch)

@@ -1,6 +1,6 @@
 """The wrapper of a Gymnasium vector environment."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Unpack
 
@@ -51,37 +51,46 @@ class AggregateObservation(BatchedCore, VectorWrapper):
         """How the inner environments restart."""
         return self._tracker.mode
 
-    def reset(
-        self, *, seed: Any = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         """Restart all environments, or those in ``options["reset_mask"]``, after any warm-up."""
-        self._start(seed, options)
+        self._start(options)
         self._states = None
         observations, info = self._tracker.reset(seed, options)
-        emitted, states = self._see_reset(observations)
-        return emitted, _with_states(info, states, self._everyone)
+        emitted, states = self._see_reset(observations, self._tracker.masks)
+        return self._shown(observations, emitted), _with_states(info, states, self._everyone)
 
-    def step(self, actions: Any) -> tuple[np.ndarray, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
         """Step all environments, count the true transitions, and return their groups."""
         departure = self._before_step(actions)
         step, info = self._tracker.step(actions)
         emitted, states, successors = self._see_step(departure, step)
         info = _with_states(info, states, self._everyone)
         if step.finals:
-            self._map_finals(info, list(step.finals), successors)
-        return emitted, step.rewards, step.terminated, step.truncated, info
+            self._map_finals(info, step.finals, successors)
+        shown = self._shown(step.observations, emitted)
+        return shown, step.rewards, step.terminated, step.truncated, info
+
+    def action_masks(self) -> np.ndarray:
+        """Return which actions are legal now in each environment."""
+        return np.stack(self._flat_masks(self.num_envs))
 
     def close(self, **kwargs: Any) -> None:
         """Close the environments, and the log if this wrapper opened it."""
         self._release()
         self.env.close(**kwargs)
 
-    def _map_finals(self, info: dict[str, Any], ended: list[int], successors: np.ndarray) -> None:
+    def _map_finals(self, info: Any, raw: Mapping[int, Any], successors: np.ndarray) -> None:
+        ended, finals = list(raw), np.full(len(successors), None, dtype=object)
+        for i, group in zip(ended, self._emit(successors[ended]), strict=True):
+            finals[i] = self._shown(raw[i], group)
+        if isinstance(info, list):
+            for i in ended:
+                info[i]["final_obs"] = finals[i]
+                if "final_info" in info[i]:
+                    info[i]["final_info"][GROUND_STATE] = successors[i]
+            return
         mask = np.zeros(len(successors), dtype=bool)
         mask[ended] = True
-        finals = np.full(len(successors), None, dtype=object)
-        for i, final in zip(ended, self._emit(successors[ended]), strict=True):
-            finals[i] = final
         info["final_obs"] = finals
         info.setdefault("_final_obs", mask.copy())
         if isinstance(info.get("final_info"), dict):
@@ -90,8 +99,11 @@ class AggregateObservation(BatchedCore, VectorWrapper):
     @contextmanager
     def _source(self, options: Any) -> Iterator[WarmupSource]:
         self._states = None
-        yield WarmupSource(self._tracker, options)
+        with self._tracker.lent():
+            yield WarmupSource(self._tracker, options)
 
 
-def _with_states(info: dict[str, Any], states: np.ndarray, mask: np.ndarray) -> dict[str, Any]:
+def _with_states(info: Any, states: np.ndarray, mask: np.ndarray) -> Any:
+    if isinstance(info, list):  # From a DictInfoToList.
+        return [{**one, GROUND_STATE: state} for one, state in zip(info, states, strict=True)]
     return {**info, GROUND_STATE: states.copy(), _HAS_GROUND_STATE: mask.copy()}
