@@ -1,19 +1,22 @@
 """Pictures of an aggregation. Needs the ``plot`` extra.
 
 Each function draws on ``ax``, or on a new figure, and returns the axes. A group has the same colour
-in every picture.
+in every picture. Where the states have names, the pictures show them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
 from voi_torch.aggregator import Aggregation
+from voi_torch.chains.counting import from_counts
 from voi_torch.chains.linear import entry_rows
+from voi_torch.chains.names import States, by_state, is_instance, is_named, match, read_labels
 from voi_torch.chains.states import read_states, to_numpy
-from voi_torch.chains.validation import read_counts
+from voi_torch.chains.tables import unwrap
+from voi_torch.chains.validation import read_links
 
 try:
     import matplotlib.pyplot as plt
@@ -30,6 +33,8 @@ _PIXELS = 400
 _MOST_NAMES = 40
 _MOST_NOTES = 12
 _MOST_ARROWS = 300
+_MOST_MEMBERS = 3
+_MOST_LETTERS = 14
 _BEND = 0.15
 _INK = "0.25"
 
@@ -44,11 +49,17 @@ def matrix(
     Args:
         transitions: One ``[n, n]`` matrix, dense or sparse. Rows are scaled to sum to 1.
         groups: An ``Aggregation``, or labels ``[n]``.
-        names: The states' names, shown for up to 40 states.
+        names: What to call the states, if not by their own names. Shown for up to 40 states.
         ax: Where to draw.
     """
-    rows, batch_shape = read_counts(transitions)
-    labels, n = _labels(groups), rows.shape[1]
+    rows, batch_shape, states = read_links(transitions)
+    labels, n = _labels(groups, states), rows.shape[1]
+    if names is not None:
+        names = by_state(names, states, "names")
+    elif is_named(states):
+        names = states
+    elif isinstance(groups, Aggregation) and is_named(groups.states):
+        names = [groups.states[i] for i in match(groups.states, states, "groups")]
     if batch_shape or labels.shape != (n,) or (names is not None and len(names) != n):
         raise ValueError(
             f"The matrix has shape {(*batch_shape, n, n)} and the labels {labels.shape}. "
@@ -75,16 +86,16 @@ def matrix(
             ((-0.035 * n, start), (0.025 * n, size)),
         ):
             ax.add_patch(Rectangle(corner, *shape, facecolor=colour))
-    by_state = n <= _MOST_NAMES
+    each = n <= _MOST_NAMES
     wide = sizes >= n / _MOST_NAMES
-    ticks = np.arange(n) + 0.5 if by_state else (starts + sizes / 2)[wide]
-    text = [str(i if names is None else names[i]) for i in order] if by_state else used[wide]
+    ticks = np.arange(n) + 0.5 if each else (starts + sizes / 2)[wide]
+    text = [str(i if names is None else names[i]) for i in order] if each else used[wide]
     style: dict[str, Any] = {"parse_math": False, "fontsize": "small"}
     ax.set_xticks(ticks, text, rotation=90 if names is not None else 0, **style)
     ax.set_yticks(ticks, text, **style)
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
-    unit = "state" if by_state else "states, by group"
+    unit = "state" if each else "states, by group"
     ax.set(xlim=(-0.04 * n, 1.005 * n), ylim=(1.005 * n, -0.04 * n))
     ax.set(xlabel=f"to {unit}", ylabel=f"from {unit}")
     return ax
@@ -146,8 +157,11 @@ def hierarchy(result: Aggregation, *, ax: Axes | None = None) -> Axes:
                     ax.annotate(note, at, (3, 3), textcoords="offset points", fontsize="small")
     few = len(used) <= _MOST_NOTES
     text = [f"{used[i]}\n({sizes[i]:,})" if few else str(used[i]) for i in order]
+    if few and is_named(result.states):
+        text = [f"{used[i]}\n{_members(result, used[i])}" for i in order]
     shown = len(used) if len(used) <= _MOST_NAMES else 0
-    ax.set_xticks(range(shown), text[:shown], fontsize="small" if few else "xx-small")
+    size = "small" if few else "xx-small"
+    ax.set_xticks(range(shown), text[:shown], fontsize=size, parse_math=False)
     ax.margins(0.08)
     ax.spines[["top", "right"]].set_visible(False)
     ax.set(xlabel="group (states)" if few else "group", ylabel="distortion (nats)")
@@ -162,6 +176,9 @@ def graph(reduced: Any, *, threshold: float = 0.02, ax: Axes | None = None) -> A
         threshold: Moves rarer than this are left out, but never a group's likeliest way out.
         ax: Where to draw.
     """
+    table = unwrap(reduced)
+    names = table.states if table.states is not None and is_named(table.states) else None
+    reduced = reduced if table.states is None else unwrap(from_counts(reduced)).matrix
     phi = to_numpy(getattr(reduced, "phi", reduced), "phi")
     if phi.ndim != 2 or phi.shape[0] != phi.shape[1]:
         raise ValueError(f"phi has shape {phi.shape}. Pass one square matrix, not a batch.")
@@ -190,6 +207,10 @@ def graph(reduced: Any, *, threshold: float = 0.02, ax: Axes | None = None) -> A
             ax.annotate(str(used[i]), node.center, color="white", weight="bold", **centred)
         if m <= 2 * _MOST_NAMES:
             caption, size = (f"{phi[i, i]:.2f}", "small") if few else (str(used[i]), "xx-small")
+            if names is not None:
+                caption = f"{names[used[i]]}\n{caption}" if few else str(names[used[i]])
+            elif few and isinstance(reduced, Aggregation) and is_named(reduced.states):
+                caption = f"{_members(reduced, used[i])}\n{caption}"
             _write_beside(ax, caption, places[i] * (1 + radii[i]), places[i], color=_INK, size=size)
     drawn = np.argwhere((moves > 0) & (moves >= np.minimum(threshold, moves.max(1, keepdims=True))))
     for i, j in sorted(drawn, key=lambda edge: moves[*edge])[-_MOST_ARROWS:]:
@@ -234,7 +255,8 @@ def group_map(
         extent: For an encoder, ``(x_low, x_high, y_low, y_high)``. By default, its cells' range.
         ax: Where to draw.
     """
-    labels = _labels(groups)
+    n = len(groups) if isinstance(groups, Sized) else len(getattr(groups, "states", ()))
+    labels = _labels(groups, range(n) if n else None)
     layout = getattr(groups, "encoder", None) if layout is None else layout
     if layout is None:
         raise ValueError("Pass the layout: (rows, columns), a boolean mask, or an encoder.")
@@ -282,11 +304,29 @@ def _write_beside(ax: Axes, text: str, at: np.ndarray, toward: np.ndarray, **sty
     ha = "left" if dx > 0.35 else "right" if dx < -0.35 else "center"
     va = "bottom" if dy > 0.35 else "top" if dy < -0.35 else "center"
     offset = (3 * dx, 3 * dy)
-    ax.annotate(text, (at[0], at[1]), offset, textcoords="offset points", ha=ha, va=va, **style)
+    style.update(ha=ha, va=va, parse_math=False)
+    ax.annotate(text, (at[0], at[1]), offset, textcoords="offset points", **style)
 
 
-def _labels(groups: Any) -> np.ndarray:
-    labels = read_states(getattr(groups, "labels", groups), "labels")
+def _members(result: Aggregation, group: int) -> str:
+    """Name a group's heaviest states, one to a line."""
+    inside = (_labels(result) == group).nonzero()[0]
+    heaviest = inside[np.argsort(-to_numpy(result.weights, "weights")[inside], stable=True)]
+    shown = len(inside) if len(inside) <= _MOST_MEMBERS else _MOST_MEMBERS - 1
+    names = [str(result.states[i]) for i in heaviest[:shown]]
+    lines = [x if len(x) <= _MOST_LETTERS else x[: _MOST_LETTERS - 1] + "…" for x in names]
+    return "\n".join(lines + [f"+{len(inside) - shown:,} more"] * (shown < len(inside)))
+
+
+def _labels(groups: Any, states: States | None = None) -> np.ndarray:
+    """Return the labels in the order of ``states``, or in their own."""
+    if isinstance(groups, Aggregation) and states is not None:
+        groups = groups.labels[..., match(groups.states, states, "groups")]
+    elif not is_instance(groups, "pandas", "Series"):
+        groups = getattr(groups, "labels", groups)
+    labels = read_states(
+        groups if states is None else read_labels(groups, states, "groups"), "labels"
+    )
     if labels.ndim != 1:
         raise ValueError(f"labels has shape {labels.shape}. Plot one chain, not a batch.")
     return labels

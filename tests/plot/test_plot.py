@@ -1,5 +1,6 @@
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 from matplotlib.patches import FancyArrowPatch
@@ -31,6 +32,37 @@ def test_the_matrix_is_reordered_and_names_stay_text():
         "c",
         "f",
     ]
+
+
+def test_the_pictures_show_the_names_of_a_table():
+    names = ["a", "b", "c", "$\\d$", "e", "f"]
+    frame = pd.DataFrame(CYCLE, names, names)
+    result, shuffled = aggregate(frame, 3), frame.iloc[[0, 2, 4, 1, 3, 5], ::-1]
+
+    figure = plot.summary(shuffled, result)
+    figure.canvas.draw()
+
+    left, middle, right = figure.axes
+    np.testing.assert_allclose(left.images[0].get_array(), CYCLE)
+    assert [label.get_text() for label in left.get_yticklabels()] == names
+    assert "0\na\nb" in [label.get_text() for label in middle.get_xticklabels()]
+    assert "e\nf\n0.00" in [text.get_text() for text in right.texts]
+    by_name = plot.matrix(shuffled, dict(zip(names, "xxyyzz", strict=True)))
+    np.testing.assert_allclose(by_name.images[0].get_array(), CYCLE)
+
+
+def test_a_table_is_drawn_as_a_graph_by_name():
+    frame = pd.DataFrame([[0.1, 0.9], [0.5, 0.5]], ["phi", "idle"], ["idle", "phi"])
+
+    assert {"phi\n0.90", "idle\n0.50"} <= {text.get_text() for text in plot.graph(frame).texts}
+
+
+def test_a_map_places_numbered_states_by_their_numbers():
+    result = aggregate(pd.DataFrame(CYCLE).iloc[[0, 2, 4, 1, 3, 5]], 3)
+
+    image = plot.group_map(result, (3, 2)).images[0].get_array()
+
+    assert (image[:, 0] == image[:, 1]).all()
 
 
 def test_a_large_sparse_matrix_is_pooled():

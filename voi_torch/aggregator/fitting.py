@@ -56,8 +56,9 @@ def aggregate(
 
     Args:
         transitions: A row-stochastic ``[..., n, n]`` tensor, array or nested list, or one SciPy or
-            torch sparse matrix. Or a list of ``KLTerm`` and ``SquaredTerm``, whose divergences
-            are added up.
+            torch sparse matrix. A DataFrame, NetworkX graph or ``chains.Named`` also names the
+            states, and ``weights`` and ``start`` are then matched to them by name. Or a list of
+            ``KLTerm`` and ``SquaredTerm``, whose divergences are added up.
         n_groups: Find the best hard partition with this many groups, or with fewer if more would
             gain nothing. With ``beta``, start from it and use no more.
         beta: Find the soft solution at this β, which sets the group count.
@@ -105,7 +106,7 @@ def evaluate_partition(
     Args:
         transitions: As for ``aggregate``, as are ``weights`` and ``counts``.
         partition: Labels ``[..., n]``, which are renumbered in order without gaps, or soft
-            assignments ``[..., n, m]``.
+            assignments ``[..., n, m]``. A Series, dict or DataFrame is matched by name.
     """
     given = read_input(transitions, weights, counts)
     return evaluate(given, read_partition(partition, given, "partition"))
@@ -177,7 +178,7 @@ def _solve_mixture(
         raise ValueError("Counts set their own β. Leave out beta, max_information and exact.")
     if start is not None and start.ndim == 3:
         start = start.argmax(-1)
-    problem, shape, _, is_chain = given
+    problem = given.problem
     describe = partial(StepMixture, Steps(cast("tuple[CountTerm, ...]", problem.terms)))
     ones = torch.ones_like(problem.weights, dtype=torch.float32)
     labels = torch.zeros_like(ones, dtype=torch.int64) if start is None else start
@@ -188,7 +189,7 @@ def _solve_mixture(
     psi = membership(labels, ones, int(labels.max()) + 1)
     psi = describe(psi).posterior().to(problem.weights)
     beta = torch.ones_like(psi[:, 0, 0])
-    return Aggregation(problem, shape, is_chain, labels, beta, beta > 0, psi)
+    return _soft_result(given, psi, beta, beta > 0, labels=labels)
 
 
 def _solve_soft(given: Input, options: Options, capacity: int, start: Tensor | None) -> Aggregation:
@@ -222,17 +223,23 @@ def _soft_result(
     beta: Tensor,
     converged: Tensor,
     trace: Trace | None = None,
+    labels: Tensor | None = None,
 ) -> Aggregation:
     psi = psi.to(given.problem.weights.dtype)
-    problem, shape, _, is_chain = given
-    labels = psi.argmax(-1)
-    return Aggregation(problem, shape, is_chain, labels, beta.to(psi), converged, psi, None, trace)
+    labels = psi.argmax(-1) if labels is None else labels
+    return _result(given, labels, beta.to(psi), converged, _soft=psi, _trace=trace)
 
 
 def _hard_result(given: Input, labels: Tensor, clear: Tensor | None = None) -> Aggregation:
-    problem, shape, _, is_chain = given
-    beta = torch.full_like(problem.weights[:, 0], torch.inf)
-    return Aggregation(problem, shape, is_chain, labels, beta, beta > 0, None, clear)
+    beta = torch.full_like(given.problem.weights[:, 0], torch.inf)
+    return _result(given, labels, beta, beta > 0, _clear_knee=clear)
+
+
+def _result(
+    given: Input, labels: Tensor, beta: Tensor, converged: Tensor, **others: Any
+) -> Aggregation:
+    chain = given.problem, given.batch_shape, given.is_chain
+    return Aggregation(*chain, labels, beta, converged, _states=given.states, **others)
 
 
 def _ordered(psi: Tensor) -> Tensor:

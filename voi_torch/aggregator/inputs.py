@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 
 from voi_torch.aggregator.result import Aggregation
+from voi_torch.chains.names import States, match, read_labels
 from voi_torch.chains.rows import DenseRows, Rows
 from voi_torch.chains.states import read_states
-from voi_torch.chains.validation import (
-    as_float_tensor,
-    read_counts,
-    read_transitions,
-    read_weights,
-)
+from voi_torch.chains.validation import as_float_tensor, read_chain, read_links, read_weights
 from voi_torch.chains.weights import default_weights
 from voi_torch.solver.counts import count_problem
 from voi_torch.solver.problem import Problem
@@ -32,6 +28,7 @@ class Input(NamedTuple):
 
     problem: Problem
     batch_shape: torch.Size
+    states: States
     counts: Rows | None = None
     is_chain: bool = True
 
@@ -64,22 +61,33 @@ def _read_terms(
         if isinstance(term, StepTerm) and term.rows.shape[2] < shape[-1] * term.n_actions:
             raise ValueError(f"Term {i} is too narrow. Pass a column for each state and action.")
     batch_shape, device = terms[0].batch_shape, device or terms[0].rows.device
+    named = (term.states for term in terms if term.states is not None)
+    states = next(named, range(terms[0].rows.shape[1]))
+    terms = [_aligned(term, states, f"Term {i}") for i, term in enumerate(terms)]
     dtype = max((term.rows.dtype for term in terms), key=lambda kind: kind.itemsize)
     terms = [term.with_rows(term.rows.to_device(device).to(dtype)).centred() for term in terms]
     rows = terms[0].rows
     if weights is None:
         weights = rows.values.new_ones(rows.shape[1])
-    problem = Problem(read_weights(weights, rows, batch_shape), terms)
-    return Input(problem, batch_shape, is_chain=False)
+    problem = Problem(read_weights(weights, rows, batch_shape, states=states), terms)
+    return Input(problem, batch_shape, states, is_chain=False)
+
+
+def _aligned(term: Term, states: States, name: str) -> Term:
+    if term.states is None or term.states == states:
+        return term
+    if isinstance(term, StepTerm):
+        raise ValueError(f"{name}'s columns follow the order of its rows. Put that term first.")
+    return term.with_rows(term.rows.reorder(match(term.states, states, name)))
 
 
 def _read_chain(transitions: Any, weights: Any, counts: bool, device: torch.device | None) -> Input:
-    rows, batch_shape = (read_counts if counts else read_transitions)(transitions)
+    rows, batch_shape, states = (read_links if counts else read_chain)(transitions)
     if device is not None:
         rows = rows.to_device(device)
     if isinstance(rows, DenseRows):
         rows = rows.compact(most_filled=0.05)
-    given = None if weights is None else read_weights(weights, rows, batch_shape)
+    given = None if weights is None else read_weights(weights, rows, batch_shape, states=states)
     if counts:
         problem = count_problem(rows)
         given = problem.weights if given is None else given * (problem.weights > 0)
@@ -91,14 +99,17 @@ def _read_chain(transitions: Any, weights: Any, counts: bool, device: torch.devi
     if counts and not given.any(1).all():
         raise ValueError("weights lie only on states with no counts. Weight one that was left.")
     problem = Problem(given / given.sum(1, keepdim=True), terms)
-    return Input(problem, batch_shape, rows if counts else None)
+    return Input(problem, batch_shape, states, rows if counts else None)
 
 
 def read_partition(partition: Any, given: Input, name: str) -> Tensor:
     """Return labels without gaps, ``[B, n]``, or soft assignments, ``[B, n, m]``."""
     weights, n = given.problem.weights, given.problem.n_states
     if isinstance(partition, Aggregation):
-        partition = partition.labels if partition.beta.isinf().all() else partition.psi
+        order = match(partition.states, given.states, name)
+        hard = partition.beta.isinf().all()
+        partition = partition.labels[..., order] if hard else partition.psi[..., order, :]
+    partition = read_labels(partition, given.states, name)
     values, shape = as_float_tensor(partition, name), (*given.batch_shape, n)
     if values.shape in (shape, (n,)):
         labels = torch.tensor(read_states(partition, name), device=weights.device)
@@ -111,6 +122,8 @@ def read_partition(partition: Any, given: Input, name: str) -> Tensor:
     psi = values.to(weights).expand(*shape, -1).reshape(-1, n, values.shape[-1])
     bad = ~((psi >= 0).all(-1) & ((psi.sum(-1) - 1).abs() < 1e-3))
     if bad.any():
-        state = int(bad.nonzero()[0, 1])
-        raise ValueError(f"Row {state} of {name} must be non-negative and sum to 1. Normalise it.")
+        state = given.states[int(bad.nonzero()[0, 1])]
+        raise ValueError(
+            f"Row {state!r} of {name} must be non-negative and sum to 1. Normalise it."
+        )
     return psi / psi.sum(-1, keepdim=True)

@@ -10,6 +10,7 @@ from voi_torch.aggregator.fitting import evaluate, solve, step_once
 from voi_torch.aggregator.inputs import Input, read_input, read_partition
 from voi_torch.aggregator.options import Options
 from voi_torch.aggregator.result import Aggregation
+from voi_torch.chains.names import States, is_named, locate, match, read_names
 from voi_torch.chains.states import read_count
 
 FORMAT_VERSION = 1
@@ -22,6 +23,9 @@ class VoIAggregator(nn.Module):
     ``Aggregation``, padded to ``max_groups`` with zeros: ``alpha == 0`` marks a free slot. After a
     batched fit they carry its batch axes. Until the first fit, all states are in group 0. A list
     of terms has no reduced chain, and leaves ``phi`` zero.
+
+    ``states`` names the rows of the buffers, as the last fit had them. A ``state_dict`` holds no
+    names, so loading one forgets them: assign them again afterwards.
     """
 
     labels: Tensor
@@ -31,6 +35,7 @@ class VoIAggregator(nn.Module):
     alpha: Tensor
     beta: Tensor
     format_version: Tensor
+    _states: States | None = None
 
     def __init__(self, n_states: int, max_groups: int = 32, *, seed: int = 0) -> None:
         super().__init__()
@@ -53,8 +58,22 @@ class VoIAggregator(nn.Module):
         """The number of slots in use, ``[...]``."""
         return (self.alpha > 0).sum(-1)
 
+    @property
+    def states(self) -> States:
+        """The states' names, in the order of the buffers; ``range(n_states)`` if they have none."""
+        return range(self.n_states) if self._states is None else self._states
+
+    @states.setter
+    def states(self, names: Any) -> None:
+        states = read_names(names, "states")
+        if len(states) != self.n_states:
+            raise ValueError(f"states has {len(states)} names. Pass {self.n_states}, one a state.")
+        self._states = states
+
     def forward(self, states: Any) -> Tensor:
         """Return the rows of ``psi`` for these states, ``[..., *states.shape, max_groups]``."""
+        if is_named(self.states):
+            states = locate(states, self.states, "states")
         states = torch.as_tensor(states, device=self.psi.device)
         if states.is_floating_point() or states.dtype == torch.bool:
             raise TypeError(f"states must be integers, but are {states.dtype}. Pass state numbers.")
@@ -134,10 +153,11 @@ class VoIAggregator(nn.Module):
                 f"The last fit had batch shape {tuple(self.beta.shape)} and this one has "
                 f"{tuple(given.batch_shape)}. Fit without warm_start."
             )
+        order = match(self.states, given.states, "The last fit")
         if not soft:
-            return self.labels.reshape(-1, self.n_states)
+            return self.labels.reshape(-1, self.n_states)[:, order]
         width = min(self.max_groups, self.n_states)
-        psi = self.psi.reshape(-1, self.n_states, self.max_groups)[..., :width]
+        psi = self.psi.reshape(-1, self.n_states, self.max_groups)[:, order, :width]
         psi = psi.to(given.problem.weights.dtype)
         return psi / psi.sum(-1, keepdim=True)
 
@@ -156,6 +176,7 @@ class VoIAggregator(nn.Module):
             alpha=pad(result.alpha.to(dtype), (0, free)),
             beta=result.beta.to(dtype, copy=True),
         )
+        self._states = result.states
         return result
 
     def _load_from_state_dict(
@@ -165,6 +186,7 @@ class VoIAggregator(nn.Module):
         saved = {name: state_dict.get(prefix + name) for name in self._buffers}
         if any(value is not None for value in saved.values()):
             self._check_saved(saved)
+            self._states = None
             with torch.inference_mode(False):
                 for name, value in saved.items():
                     setattr(self, name, getattr(self, name).new_zeros(value.shape))  # type: ignore[union-attr]

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, wraps
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
+from voi_torch.chains.names import States
 from voi_torch.chains.rows import Rows, membership
+from voi_torch.chains.states import read_count
 from voi_torch.chains.stationary import long_run
 from voi_torch.solver.critical import split_strengths
 from voi_torch.solver.hierarchy import labels_at, level_betas, merge_tree
@@ -57,6 +59,23 @@ class Aggregation:
     _soft: Tensor | None = None
     _clear_knee: Tensor | None = None
     _trace: Trace | None = None
+    _states: States | None = None
+
+    @property
+    def states(self) -> States:
+        """The states' names, in the order of ``labels``; ``range(n)`` for a plain matrix."""
+        return range(self._problem.n_states) if self._states is None else self._states
+
+    def members(self, group: int) -> list[Any]:
+        """Return the states of a group, in the order of ``states``; nested lists for a batch."""
+        inside = self.labels == read_count(group, "group", most=self._width - 1)
+
+        def listed(marks: Tensor) -> list[Any]:
+            if marks.ndim > 1:
+                return [listed(member) for member in marks]
+            return [self.states[i] for i in marks.nonzero().flatten().tolist()]
+
+        return listed(inside)
 
     @_derived
     def labels(self) -> Tensor:

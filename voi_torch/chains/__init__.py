@@ -1,11 +1,13 @@
 """The Markov chain toolkit.
 
 Every function takes a row-stochastic matrix as a tensor, an array or nested lists, ``[..., n, n]``,
-or as one sparse matrix, and returns tensors on its device.
+or as one sparse matrix, and returns tensors on its device. A DataFrame, a NetworkX graph or a
+``Named`` matrix also names the states: other arguments are then matched to them by name, and
+results are in the order of ``state_names``.
 """
 
 from voi_torch.chains.comparison import divergence
-from voi_torch.chains.counting import count_transitions
+from voi_torch.chains.counting import count_transitions, from_counts
 from voi_torch.chains.decomposable import (
     Courtois,
     coupling,
@@ -24,10 +26,13 @@ from voi_torch.chains.structure import (
     periods,
     reachable,
 )
+from voi_torch.chains.tables import Named
+from voi_torch.chains.validation import state_names
 
 __all__ = [
     "Classes",
     "Courtois",
+    "Named",
     "communicating_classes",
     "count_transitions",
     "coupling",
@@ -35,6 +40,7 @@ __all__ = [
     "courtois_error_orders",
     "divergence",
     "evolve",
+    "from_counts",
     "is_irreducible",
     "is_primitive",
     "n_step",
@@ -44,6 +50,7 @@ __all__ = [
     "periods",
     "reachable",
     "sample",
+    "state_names",
     "stationary_distribution",
     "stationary_distributions",
 ]

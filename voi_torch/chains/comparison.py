@@ -7,9 +7,10 @@ from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
 from voi_torch.chains.dynamics import broadcast_batches, look_up
+from voi_torch.chains.names import match
 from voi_torch.chains.rows import DenseRows, Rows, SparseRows
 from voi_torch.chains.stationary import long_run
-from voi_torch.chains.validation import read_transitions, read_weights
+from voi_torch.chains.validation import read_chain, read_weights
 
 
 @plain_tensors()
@@ -24,16 +25,22 @@ def divergence(transitions: Any, other: Any, weights: Any = None) -> Tensor:
         weights: ``γ``. By default the stationary distribution of ``transitions``, which makes this
             the rate at which the two chains' paths diverge.
     """
-    rows, batch_shape = read_transitions(transitions)
-    model, model_shape = read_transitions(other)
+    rows, batch_shape, states = read_chain(transitions)
+    model, model_shape, model_states = read_chain(other)
     n = rows.shape[1]
     if model.shape[1] != n:
         raise ValueError(
             f"The chains have {n} and {model.shape[1]} states. Lift a reduced chain back to the "
             "ground states before comparing it."
         )
+    if model_states != states:
+        order = match(model_states, states, "other")
+        model = model.reorder(order).transpose().reorder(order).transpose()
     shape = broadcast_batches(batch_shape, model_shape, "other")
-    gamma = long_run(rows) if weights is None else read_weights(weights, rows, batch_shape)
+    if weights is None:
+        gamma = long_run(rows)
+    else:
+        gamma = read_weights(weights, rows, batch_shape, states=states)
     members = torch.arange(model.shape[0], device=rows.device).reshape(*model_shape, 1)
     if isinstance(rows, SparseRows):
         p, share = rows.values, rows.by_row(gamma)

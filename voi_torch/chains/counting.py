@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
-from voi_torch.chains.states import read_count, read_states
-from voi_torch.chains.validation import MAX_STATES
+from voi_torch.chains.journeys import number_journeys, split_journeys
+from voi_torch.chains.names import read_names
+from voi_torch.chains.states import read_count
+from voi_torch.chains.tables import Named, with_names
+from voi_torch.chains.validation import MAX_STATES, read_links
 
 _DENSE_BY_DEFAULT = 2048
 _MAX_DENSE = 2**15
@@ -17,48 +20,65 @@ _CHUNK = 2**16
 
 @plain_tensors()
 def count_transitions(
-    trajectories: Any, n_states: int | None = None, lag: int = 1, *, sparse: bool | None = None
-) -> Tensor:
+    trajectories: Any,
+    n_states: int | None = None,
+    lag: int = 1,
+    *,
+    sparse: bool | None = None,
+    states: Any = None,
+) -> Tensor | Named:
     """Count how often each state is followed, ``lag`` steps later, by each other.
 
     Args:
-        trajectories: One sequence of states, or several: a list of any lengths, or an array with
-            time on its last axis. No transition is counted from one into the next.
-        n_states: By default the largest state plus 1.
+        trajectories: One sequence of states, or several: a list, dict or Series of any lengths, a
+            grouped column, or an array with time on its last axis. No transition is counted from
+            one into the next. States are whole numbers from 0, or names such as strings.
+        n_states: For numbered states. By default the largest plus 1.
         lag: Every pair of steps this far apart is counted.
         sparse: Whether to return a sparse COO tensor. By default, above 2,048 states.
+        states: All the names, in the order wanted. By default those seen, sorted. This is also the
+            way to use numbers or tuples as names.
 
     Returns:
-        int64 counts ``[n, n]``, with row = from.
+        int64 counts ``[n, n]``, with row = from, in a ``Named`` if the states have names.
     """
     lag = read_count(lag, "lag", 1)
     limit = MAX_STATES if n_states is None else read_count(n_states, "n_states", 1, MAX_STATES)
-    if not isinstance(trajectories, np.ndarray | Tensor):
-        trajectories = list(trajectories)
-    several = isinstance(trajectories, list) and trajectories and np.ndim(trajectories[0]) > 0
-    first = trajectories[0] if several else trajectories
+    states = None if states is None else read_names(states, "states")
+    journeys = split_journeys(trajectories, states or ())
+    first = next(iter(journeys.values()), None)
     device = first.device if isinstance(first, Tensor) else torch.device("cpu")
-    if several:
-        parts = [read_states(x, f"trajectories[{i}]", limit) for i, x in enumerate(trajectories)]
-    else:
-        parts = [read_states(trajectories, "trajectories", limit)]
+    parts, states = number_journeys(journeys, states, limit)
     for part in parts:
         if part.ndim == 0 or (part.ndim > 1 and part.shape[-1] == 1 and part.size > 1):
             raise ValueError(
                 f"A trajectory has shape {part.shape}. Put time on the last axis: flatten a column."
             )
-    if n_states is None and not any(part.size for part in parts):
+    if not (n_states or states or any(part.size for part in parts)):
         raise ValueError("The trajectories are empty. Pass some states, or n_states.")
-    n = max(int(part.max(initial=0)) for part in parts) + 1 if n_states is None else limit
+    if states is None:
+        states = range(n_states or max(int(part.max(initial=0)) for part in parts) + 1)
+    n = len(states)
+    if n_states not in (None, n):
+        raise ValueError(f"n_states is {n_states}, but {n} states have names. Pass states instead.")
     sparse = n > _DENSE_BY_DEFAULT if sparse is None else sparse
     if not sparse and n > _MAX_DENSE:
         raise ValueError(f"Dense counts are limited to {_MAX_DENSE:,} states. Pass sparse=True.")
+    return with_names(_tally(_cells(parts, n, lag), n, sparse).to(device), states)
 
-    cells = _cells(parts, n, lag)
+
+@plain_tensors()
+def from_counts(counts: Any) -> Tensor | Named:
+    """Return the chain that counts estimate, ``[..., n, n]``. A state never left absorbs."""
+    chain = read_links(counts)
+    return chain._replace(rows=chain.rows.walk()).matrix()
+
+
+def _tally(cells: np.ndarray, n: int, sparse: bool) -> Tensor:
     if n * n <= min(len(cells), _DENSE_BY_DEFAULT**2) or not sparse:
         table = np.zeros(n * n, dtype=np.int64)
         np.add.at(table, cells, 1)
-        counts = torch.from_numpy(table).view(n, n).to(device)
+        counts = torch.from_numpy(table).view(n, n)
         return counts.to_sparse() if sparse else counts
     cells.sort()
     is_last = np.ones(len(cells), dtype=bool)
@@ -71,7 +91,7 @@ def count_transitions(
         torch.from_numpy(indices),
         torch.from_numpy(np.diff(ends, prepend=-1)),
         (n, n),
-        device=device,
+        device="cpu",
         is_coalesced=True,
         check_invariants=False,
     )

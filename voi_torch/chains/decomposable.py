@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
+from voi_torch.chains.names import read_labels
 from voi_torch.chains.rows import DenseRows, Rows, SparseRows, membership
 from voi_torch.chains.states import read_count, read_states
 from voi_torch.chains.stationary import long_run
-from voi_torch.chains.validation import read_transitions
+from voi_torch.chains.validation import read_chain
 
 _MAX_GENERATED_STATES = 2**14
 
@@ -63,7 +64,8 @@ class _Blocks:
     """A chain, split into the transitions that stay in a block and those that leave."""
 
     def __init__(self, transitions: Any, labels: Any) -> None:
-        rows, self.batch_shape = read_transitions(transitions)
+        rows, self.batch_shape, states = read_chain(transitions)
+        labels = read_labels(labels, states, "labels")
         n, self.dtype = rows.shape[1], rows.dtype
         groups = torch.tensor(read_states(labels, "labels", n).copy(), device=rows.device)
         if groups.shape not in ((n,), (*self.batch_shape, n)):

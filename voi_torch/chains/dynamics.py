@@ -10,9 +10,11 @@ from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
 from voi_torch.chains.linear import entry_rows
+from voi_torch.chains.names import is_named, locate
 from voi_torch.chains.rows import Rows, SparseRows
-from voi_torch.chains.states import read_count, read_states
-from voi_torch.chains.validation import as_float_tensor, read_transitions, read_weights
+from voi_torch.chains.states import read_count
+from voi_torch.chains.tables import Named
+from voi_torch.chains.validation import order_weights, read_chain, read_table, read_weights
 
 _MAX_POWER_ENTRIES = 2**28
 _FEW_PATHS = 16
@@ -44,23 +46,17 @@ def _power(matrix: Any, steps: int) -> Any:
 
 
 @plain_tensors()
-def n_step(transitions: Any, steps: int) -> Tensor:
+def n_step(transitions: Any, steps: int) -> Tensor | Named:
     """Return the transition matrix of ``steps`` steps, ``[..., n, n]``: sparse COO for sparse."""
-    rows, batch_shape = read_transitions(transitions)
-    steps, n = read_count(steps, "steps"), rows.shape[1]
-    if not isinstance(rows, SparseRows):
-        if steps == 0:
-            return torch.eye(n, dtype=rows.dtype, device=rows.device).repeat(*batch_shape, 1, 1)
-        return _power(rows.values, steps).reshape(*batch_shape, n, n)
-    power = (_power(rows.to_scipy(), steps) if steps else sp.eye_array(n)).tocoo()
-    return torch.sparse_coo_tensor(
-        torch.from_numpy(np.stack(power.coords, dtype=np.int64)),
-        torch.from_numpy(power.data),
-        (n, n),
-        dtype=rows.dtype,
-        device=rows.device,
-        check_invariants=False,
-    ).coalesce()
+    chain, steps = read_chain(transitions), read_count(steps, "steps")
+    rows = chain.rows
+    if steps == 0:
+        power = rows.with_values(torch.zeros_like(rows.values)).walk()
+    elif isinstance(rows, SparseRows):
+        power = read_table(_power(rows.to_scipy(), steps), "The power")[0].to_device(rows.device)
+    else:
+        power = rows.with_values(_power(rows.values, steps))
+    return chain._replace(rows=power).matrix()
 
 
 @plain_tensors()
@@ -69,10 +65,11 @@ def evolve(transitions: Any, distribution: Any, steps: int = 1) -> Tensor:
 
     ``distribution`` is ``[n]`` or ``[..., n]``: one for each chain, or several for one chain.
     """
-    rows, batch_shape = read_transitions(transitions)
+    rows, batch_shape, states = read_chain(transitions)
     steps, (batch, n, _) = read_count(steps, "steps"), rows.shape
-    shape = batch_shape or as_float_tensor(distribution, "distribution").shape[:-1]
-    columns = read_weights(distribution, rows, shape, "distribution").reshape(batch, -1, n).mT
+    start = order_weights(distribution, states, "distribution")
+    shape = batch_shape or start.shape[:-1]
+    columns = read_weights(start, rows, shape, "distribution", states).reshape(batch, -1, n).mT
     # A step is bound by memory and call overhead, and a squaring by far quicker arithmetic.
     stepping = steps * (columns.shape[-1] * batch * rows.n_entries + 10_000)
     if steps and n <= 8192 and stepping > steps.bit_length() * (batch * n**3 / 10 + 20_000):
@@ -108,15 +105,15 @@ def path_probability(
         initial: The distribution of the first state, whose probability is then included.
         log: Return the logarithm, which does not underflow on long paths.
     """
-    rows, batch_shape = read_transitions(transitions)
-    states = torch.tensor(read_states(path, "path", rows.shape[1]).copy(), device=rows.device)
+    rows, batch_shape, names = read_chain(transitions)
+    states = torch.tensor(locate(path, names, "path").copy(), device=rows.device)
     if states.ndim == 0 or states.shape[-1] == 0:
         raise ValueError("path must be a sequence of at least one state.")
     broadcast_batches(batch_shape, states.shape[:-1], "path")
     members = torch.arange(rows.shape[0], device=rows.device).reshape(*batch_shape, 1)
     logs = look_up(rows, members, states[..., :-1], states[..., 1:]).double().log().sum(-1)
     if initial is not None:
-        first = read_weights(initial, rows, batch_shape, "initial")[members, states[..., :1]]
+        first = read_weights(initial, rows, batch_shape, "initial", names)[members, states[..., :1]]
         logs += first.squeeze(-1).log()
     return (logs if log else logs.exp()).to(rows.dtype)
 
@@ -141,8 +138,10 @@ def sample(
     initial: Any = None,
     n_paths: int | None = None,
     seed: int | None = None,
-) -> Tensor:
+) -> Tensor | np.ndarray:
     """Simulate the chain, and return its states ``[..., steps + 1]``, the first included.
+
+    States that have names come as a NumPy array of those names.
 
     Args:
         transitions: ``[..., n, n]``.
@@ -152,7 +151,7 @@ def sample(
         n_paths: Simulate this many paths of each chain, giving ``[..., n_paths, steps + 1]``.
         seed: Makes the result repeatable. Global random state is never used.
     """
-    rows, batch_shape = read_transitions(transitions)
+    rows, batch_shape, states = read_chain(transitions)
     steps, (batch, n, _) = read_count(steps, "steps"), rows.shape
     shape = torch.Size(
         [*batch_shape, *([] if n_paths is None else [read_count(n_paths, "n_paths")])]
@@ -161,18 +160,20 @@ def sample(
     generator = np.random.default_rng(seed)
     if start is None:
         weights = read_weights(
-            np.ones(n) if initial is None else initial, rows, batch_shape, "initial"
+            np.ones(n) if initial is None else initial, rows, batch_shape, "initial", states
         )
         choose = _Sampler(sp.csr_array(weights.cpu().numpy()))
         first = choose.step(np.broadcast_to(members, shape), generator.random(shape))
     elif initial is None:
-        first = read_states(start, "start", n)
+        first = locate(start, states, "start")
         shape = broadcast_batches(shape, torch.Size(first.shape), "start")
     else:
         raise ValueError("Pass either start (a state) or initial (a distribution), not both.")
     offsets = np.broadcast_to(members * n, shape)
     paths = _Sampler(rows.to_scipy()).walk((first + offsets).ravel(), steps, generator)
     paths -= offsets.reshape(-1, 1)
+    if is_named(states):
+        return np.fromiter(states, object, n).take(paths).reshape(*shape, steps + 1)
     return torch.from_numpy(paths).to(rows.device).reshape(*shape, steps + 1)
 
 

@@ -87,6 +87,14 @@ class Rows(ABC):
         """Return square matrices whose diagonals are at most ``caps``, ``[B, n]``."""
 
     @abstractmethod
+    def add_diagonal(self, amounts: Tensor) -> Self:
+        """Return square matrices with ``amounts``, ``[B, n]``, added to their diagonals."""
+
+    @abstractmethod
+    def reorder(self, order: np.ndarray) -> Self:
+        """Return the rows at these places, the same for every member."""
+
+    @abstractmethod
     def to_scipy(self) -> scipy.sparse.csr_array:
         """Return a CPU copy with no stored zeros. A batch becomes one block-diagonal matrix."""
 
@@ -108,6 +116,15 @@ class Rows(ABC):
     def scale_rows(self, scale: Tensor) -> Self:
         out = None if scale.requires_grad else _roomy_like(self.values, self.dtype)
         return self.with_values(torch.mul(self.values, self.by_row(scale), out=out))
+
+    def absorb(self, marked: Tensor) -> Self:
+        """Put a 1 on the diagonal of the empty rows that ``marked``, ``[B, n]``, picks out."""
+        return self.add_diagonal(marked.to(self.dtype)) if marked.any() else self
+
+    def walk(self) -> Self:
+        """Return the chain that follows these counts or links. A state with none absorbs."""
+        sums = self.row_sums()
+        return self.scale_rows(sums.reciprocal().where(sums > 0, 0)).absorb(sums == 0)
 
     def to(self, dtype: torch.dtype) -> Self:
         if dtype == self.dtype:
@@ -163,6 +180,14 @@ class DenseRows(Rows):
         values = self.values.clone()
         values.diagonal(dim1=1, dim2=2).clamp_(max=caps)
         return type(self)(values)
+
+    def add_diagonal(self, amounts: Tensor) -> Self:
+        values = self.values.clone()
+        values.diagonal(dim1=1, dim2=2).add_(amounts)
+        return type(self)(values)
+
+    def reorder(self, order: np.ndarray) -> Self:
+        return type(self)(self.values[:, torch.from_numpy(order).to(self.device)])
 
     def _take(self, members: Tensor) -> Self:
         return type(self)(self.values[members])
@@ -294,6 +319,22 @@ class SparseRows(Rows):
         loops = self._loops
         capped = self.values[loops].minimum(caps.flatten()[self.indices[loops]])
         return self.with_values(self.values.index_copy(0, loops, capped))
+
+    def add_diagonal(self, amounts: Tensor) -> Self:
+        extra = scipy.sparse.diags_array(amounts.flatten().to("cpu", self.dtype).numpy())
+        return self._from_scipy(self._scipy_view() + extra)
+
+    def reorder(self, order: np.ndarray) -> Self:
+        batch, n, _ = self.shape
+        return self._from_scipy(self._scipy_view()[(np.arange(batch)[:, None] * n + order).ravel()])
+
+    def _from_scipy(self, matrix: scipy.sparse.csr_array) -> Self:
+        matrix.sort_indices()
+        indptr, indices, values = (
+            torch.from_numpy(x).to(self.device)
+            for x in (matrix.indptr, matrix.indices, matrix.data)
+        )
+        return type(self)(indptr, indices, values, self.shape[2], self.shape[0])
 
     def _take(self, members: Tensor) -> Self:
         _, n, c = self.shape

@@ -1,4 +1,7 @@
-"""What a chain's graph decides: reachability, communicating classes and periods."""
+"""What a chain's graph decides: reachability, communicating classes and periods.
+
+Only the pattern of the entries matters, so every function takes counts as well as probabilities.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +14,9 @@ from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
 from voi_torch.chains.linear import entry_rows
+from voi_torch.chains.names import locate
 from voi_torch.chains.rows import DenseRows, Rows
-from voi_torch.chains.states import read_states
-from voi_torch.chains.validation import read_transitions
+from voi_torch.chains.validation import Chain, read_links
 
 _MAX_REACHABILITY_STATES = 20_000
 
@@ -85,6 +88,12 @@ def sum_to_roots(parents: np.ndarray, steps: np.ndarray) -> np.ndarray:
     return total[:n]
 
 
+def _read_edges(transitions: Any) -> Chain:
+    """Read probabilities or counts. A state that is never left absorbs."""
+    chain = read_links(transitions, "The matrix")
+    return chain._replace(rows=chain.rows.absorb(chain.rows.row_sums() == 0))
+
+
 def _like_states(array: np.ndarray, rows: Rows, batch_shape: torch.Size) -> Tensor:
     return torch.from_numpy(array).to(rows.device).reshape(*batch_shape, rows.shape[1])
 
@@ -92,7 +101,7 @@ def _like_states(array: np.ndarray, rows: Rows, batch_shape: torch.Size) -> Tens
 @plain_tensors()
 def communicating_classes(transitions: Any) -> Classes:
     """Return the classes of states that can all reach one another."""
-    rows, batch_shape = read_transitions(transitions)
+    rows, batch_shape, _ = _read_edges(transitions)
     batch, n, _ = rows.shape
     if plainly_irreducible(rows):
         first, closed = np.arange(batch).repeat(n) * n, np.ones(batch * n, dtype=bool)
@@ -133,7 +142,7 @@ def periods(transitions: Any) -> Tensor:
 
     A state that can never return has period 0.
     """
-    rows, batch_shape = read_transitions(transitions)
+    rows, batch_shape, _ = _read_edges(transitions)
     return _like_states(_periods(rows)[0], rows, batch_shape)
 
 
@@ -144,7 +153,7 @@ def period(transitions: Any) -> Tensor:
     For a reducible chain it is the least common multiple of the closed classes' periods, which is
     the length of the cycle that the powers of the matrix settle into.
     """
-    rows, batch_shape = read_transitions(transitions)
+    rows, batch_shape, _ = _read_edges(transitions)
     lengths, irreducible = _periods(rows)
     if not irreducible.all():
         lengths[~find_classes(rows.to_scipy())[1]] = 1
@@ -157,7 +166,7 @@ def period(transitions: Any) -> Tensor:
 @plain_tensors()
 def is_primitive(transitions: Any) -> Tensor:
     """Return whether some power of the matrix is positive everywhere, ``[...]``."""
-    rows, batch_shape = read_transitions(transitions)
+    rows, batch_shape, _ = _read_edges(transitions)
     lengths, irreducible = _periods(rows)
     primitive = irreducible & (lengths[:: rows.shape[1]] == 1)
     return torch.from_numpy(primitive).to(rows.device).reshape(batch_shape)
@@ -172,10 +181,10 @@ def reachable(transitions: Any, start: Any = None) -> Tensor:
         start: One state or several. The result is then ``[..., n]``: reachable from any of them.
             Without it the result is ``[..., n, n]``, with row = from.
     """
-    rows, batch_shape = read_transitions(transitions)
+    rows, batch_shape, states = _read_edges(transitions)
     batch, n, _ = rows.shape
     if start is not None:
-        starts = np.arange(batch)[:, None] * n + np.unique(read_states(start, "start", n))
+        starts = np.arange(batch)[:, None] * n + np.unique(locate(start, states, "start"))
         return _like_states(search_from(rows.to_scipy(), starts.ravel()) >= 0, rows, batch_shape)
     if n > _MAX_REACHABILITY_STATES:
         raise ValueError(

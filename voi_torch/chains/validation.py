@@ -1,13 +1,16 @@
 """Turn what users pass into checked ``Rows``. Errors name the entry and the way out."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
 
+from voi_torch.chains.names import States, by_state, is_instance, match, read_names
 from voi_torch.chains.rows import DenseRows, Rows, SparseRows, row_starts
+from voi_torch.chains.states import to_numpy
+from voi_torch.chains.tables import Named, Table, frame_values, unwrap, with_names
 
 MAX_STATES = 2**26
 _NEGATIVE_SLACK = 1e-6
@@ -25,6 +28,8 @@ def as_float_tensor(data: Any, name: str) -> Tensor:
             raise TypeError(f"{name} must be real, but has dtype {data.dtype}. Pass its .real.")
         narrow = data.is_floating_point() and data.dtype != torch.float64
         return data.detach().to(torch.float32 if narrow else torch.float64)
+    if is_instance(data, "pandas", "DataFrame"):
+        data = to_numpy(frame_values(data, name), name)
     try:
         array = np.asarray(data)
     except ValueError as error:
@@ -33,44 +38,99 @@ def as_float_tensor(data: Any, name: str) -> Tensor:
     return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
 
 
-def read_transitions(transitions: Any) -> tuple[Rows, torch.Size]:
-    """Check a row-stochastic matrix and return a renormalised copy with its batch shape.
+class Chain(NamedTuple):
+    """A checked square matrix, ``[B, n, n]``, with the shape of its batch and its states' names."""
+
+    rows: Rows
+    batch_shape: torch.Size
+    states: States
+
+    def matrix(self) -> Tensor | Named:
+        """Return the rows as users get them: dense or sparse COO, with their names if any."""
+        rows, n = self.rows, len(self.states)
+        if not isinstance(rows, SparseRows):
+            return with_names(rows.values.reshape(*self.batch_shape, n, n), self.states)
+        indices = torch.stack((rows.row_indices, rows.indices)).long()
+        coo = torch.sparse_coo_tensor(
+            indices, rows.values, (n, n), device=rows.device, check_invariants=False
+        )
+        return with_names(coo.coalesce(), self.states)
+
+
+def read_chain(transitions: Any) -> Chain:
+    """Check a row-stochastic matrix and return a renormalised copy.
 
     Rounding is forgiven: an entry down to -1e-6 counts as zero, and a row may miss 1 by 0.001, or
-    by as much as rounding its entries to two, three or four decimals explains (at most 0.04).
+    by as much as rounding its entries to two, three or four decimals explains (at most 0.04). A
+    graph stands for the random walk on it. A state that a table lists only as a column absorbs.
     """
-    rows, batch_shape, sums = _read(transitions, "The transition matrix")
+    table = unwrap(transitions)
+    (rows, batch_shape, states), sums = _read(table, "The transition matrix")
+    if table.are_links:
+        return Chain(rows.walk(), batch_shape, states)
+    if table.rowless is not None:
+        rowless = torch.from_numpy(table.rowless).to(rows.device).view_as(sums)
+        rows, sums = rows.absorb(rowless), sums + rowless
     if (sums - 1).abs().max() > _SUM_SLACK:
-        narrow = isinstance(transitions, Tensor) and transitions.dtype == torch.bfloat16
-        _check_row_sums(rows, sums, batch_shape, 2**-7 if narrow else _SUM_SLACK)
-    return rows.scale_rows(sums.reciprocal()), batch_shape
+        narrow = isinstance(table.matrix, Tensor) and table.matrix.dtype == torch.bfloat16
+        _check_row_sums(Chain(rows, batch_shape, states), sums, 2**-7 if narrow else _SUM_SLACK)
+    return Chain(rows.scale_rows(sums.reciprocal()), batch_shape, states)
+
+
+def read_links(counts: Any, name: str = "The count matrix") -> Chain:
+    """Check a matrix of counts or link weights. The result may share memory with the input."""
+    chain, sums = _read(unwrap(counts), name)
+    empty = sums.sum(-1) == 0
+    if empty.any():
+        where = _member(int(empty.nonzero()[0]), chain.batch_shape)
+        raise ValueError(f"{name}{where} is all zeros. Count some transitions first.")
+    return chain
+
+
+def read_transitions(transitions: Any) -> tuple[Rows, torch.Size]:
+    """Return what ``read_chain`` does, without the names."""
+    return read_chain(transitions)[:2]
 
 
 def read_counts(counts: Any) -> tuple[Rows, torch.Size]:
-    """Check a matrix of counts or link weights. The result may share memory with the input."""
-    rows, batch_shape, sums = _read(counts, "The count matrix")
-    empty = sums.sum(-1) == 0
-    if empty.any():
-        where = _member(int(empty.nonzero()[0]), batch_shape)
-        raise ValueError(f"The count matrix{where} is all zeros. Count some transitions first.")
-    return rows, batch_shape
+    """Return what ``read_links`` does, without the names."""
+    return read_links(counts)[:2]
+
+
+def state_names(transitions: Any) -> States:
+    """Return the states in the order that results list them: ``range(n)`` for a plain matrix."""
+    return _read(unwrap(transitions), "The matrix")[0].states
+
+
+def order_weights(weights: Any, states: States, name: str) -> Tensor:
+    """Return weights ``[..., n]`` in the states' order. A DataFrame has a column for each state."""
+    if is_instance(weights, "pandas", "DataFrame"):
+        order = match(read_names(weights.columns, name), states, name, partial=True)
+        return torch.nn.functional.pad(as_float_tensor(weights, name), (0, 1))[:, order]
+    return as_float_tensor(by_state(weights, states, name, partial=True), name)
 
 
 def read_weights(
-    weights: Any, rows: Rows, batch_shape: torch.Size, name: str = "weights"
+    weights: Any,
+    rows: Rows,
+    batch_shape: torch.Size,
+    name: str = "weights",
+    states: States | None = None,
 ) -> Tensor:
     """Check one weight per state and return them as ``[B, n]``, summing to 1."""
     n = rows.shape[1]
-    values = as_float_tensor(weights, name).to(rows.device)
+    states = range(n) if states is None else states
+    values = order_weights(weights, states, name).to(rows.device)
     if values.shape not in ((n,), (*batch_shape, n)):
         raise ValueError(
             f"{name} has shape {tuple(values.shape)}. Pass one per state: {(*batch_shape, n)}."
         )
     bad = ~values.isfinite() | (values < -1e-9 * values.amax(-1, keepdim=True).abs())
     if bad.any():
-        index = bad.nonzero()[0].tolist()
+        *member, state = bad.nonzero()[0].tolist()
         raise ValueError(
-            f"{name}{index} is {values[tuple(index)]:g}. Pass finite values of at least 0."
+            f"{name}{[*member, states[state]]} is {values[*member, state]:g}. "
+            "Pass finite values of at least 0."
         )
     values = values.double().clamp(min=0)
     total = values.sum(-1, keepdim=True)
@@ -90,6 +150,7 @@ def _float_type(dtype: np.dtype[Any], name: str) -> type[np.floating[Any]]:
 
 def read_table(matrix: Any, name: str, square: bool = False) -> tuple[Rows, torch.Size]:
     """Return a dense ``[..., n, c]`` or sparse ``[n, c]`` table of reals, and its batch shape."""
+    matrix = frame_values(matrix, name) if is_instance(matrix, "pandas", "DataFrame") else matrix
     sparse = scipy.sparse.issparse(matrix) or (
         isinstance(matrix, Tensor) and matrix.layout != torch.strided
     )
@@ -105,13 +166,14 @@ def read_table(matrix: Any, name: str, square: bool = False) -> tuple[Rows, torc
     return _read_sparse(matrix, name), torch.Size()
 
 
-def _read(matrix: Any, name: str) -> tuple[Rows, torch.Size, Tensor]:
-    """Return finite, non-negative, square rows with their batch shape and sums."""
-    rows, batch_shape = read_table(matrix, name, square=True)
+def _read(table: Table, name: str) -> tuple[Chain, Tensor]:
+    """Return finite, non-negative, square rows, and their sums."""
+    rows, batch_shape = read_table(table.matrix, name, square=True)
+    states = range(rows.shape[1]) if table.states is None else table.states
     sums = rows.row_sums()
     lowest = float(rows.values.min()) if rows.n_entries else 0.0
     if not (lowest >= -_NEGATIVE_SLACK and sums.sum().isfinite()):
-        raise ValueError(_describe_bad_entry(rows, batch_shape, name))
+        raise ValueError(_describe_bad_entry(Chain(rows, batch_shape, states), name))
     if lowest < 0:
         rows = rows.with_values(rows.values.clamp(min=0))
         sums = rows.row_sums()
@@ -119,7 +181,7 @@ def _read(matrix: Any, name: str) -> tuple[Rows, torch.Size, Tensor]:
         kept = rows.values > 0
         indptr = row_starts(rows.row_indices[kept], rows.shape[1])
         rows = SparseRows(indptr, rows.indices[kept], rows.values[kept], rows.shape[2])
-    return rows, batch_shape, sums
+    return Chain(rows, batch_shape, states), sums
 
 
 def _read_sparse(matrix: Any, name: str) -> SparseRows:
@@ -165,7 +227,8 @@ def _member(member: int, batch_shape: torch.Size) -> str:
     return f" at batch index {[int(i) for i in np.unravel_index(member, batch_shape)]}"
 
 
-def _describe_bad_entry(rows: Rows, batch_shape: torch.Size, name: str) -> str:
+def _describe_bad_entry(chain: Chain, name: str) -> str:
+    rows, batch_shape, states = chain
     values = rows.values.flatten()
     bad = (~values.isfinite() | (values < -_NEGATIVE_SLACK)).nonzero()
     if not len(bad):
@@ -175,16 +238,16 @@ def _describe_bad_entry(rows: Rows, batch_shape: torch.Size, name: str) -> str:
         member, row, column = 0, int(rows.row_indices[entry]), int(rows.indices[entry])
     else:
         member, row, column = (int(i) for i in np.unravel_index(entry, rows.shape))
-    value = float(values[entry])
+    value, at = float(values[entry]), (states[row], states[column])
     where = f"{name}{_member(member, batch_shape)} has"
     if np.isnan(value):
         return (
-            f"{where} NaN at entry ({row}, {column}). If it comes from dividing a row of zero "
+            f"{where} NaN at entry {at}. Write 0 for no transition. If you divided a row of zero "
             "counts by its sum, pass the counts themselves to aggregate, with counts=True."
         )
     kind = "a negative" if value < 0 else "an infinite"
     return (
-        f"{where} {kind} entry ({row}, {column}): {value:g}. Entries must be finite and at "
+        f"{where} {kind} entry {at}: {value:g}. Entries must be finite and at "
         "least 0. For a rate matrix Q, pass the matrix exponential of Q times the time step."
     )
 
@@ -201,7 +264,8 @@ def rounding_slack(rows: Rows, least: float = _SUM_SLACK) -> Tensor:
     return slack
 
 
-def _check_row_sums(rows: Rows, sums: Tensor, batch_shape: torch.Size, least: float) -> None:
+def _check_row_sums(chain: Chain, sums: Tensor, least: float) -> None:
+    rows, batch_shape, states = chain
     bad = ((sums - 1).abs() > rounding_slack(rows, least)).nonzero()
     if not len(bad):
         return
@@ -212,8 +276,8 @@ def _check_row_sums(rows: Rows, sums: Tensor, batch_shape: torch.Size, least: fl
     elif sums[member, row] == 0:
         way_out = "Put a 1 on its diagonal if the state absorbs, or pass counts=True to aggregate."
     else:
-        way_out = "Correct the row or, if these are counts, pass counts=True to aggregate."
+        way_out = "Correct it. For counts, pass counts=True to aggregate or use chains.from_counts."
     raise ValueError(
         f"The transition matrix{_member(member, batch_shape)} is not stochastic: "
-        f"row {row} sums to {sums[member, row]:.6g}, not 1. {way_out}"
+        f"row {states[row]!r} sums to {sums[member, row]:.6g}, not 1. {way_out}"
     )

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from voi_torch.chains.names import States, is_instance, read_names
 from voi_torch.chains.rows import DenseRows, Rows, SparseRows
 from voi_torch.chains.validation import read_table
 
@@ -49,6 +50,8 @@ class Term(ABC):
 
     origin: Tensor | None = None
     """What ``centred`` took from every row, ``[B, c, 1]``."""
+    states: States | None = None
+    """The names of the rows, if they came in a DataFrame."""
 
     def __init__(self, rows: Any) -> None:
         """Take a row for each state: a dense ``[..., n, c]`` or a sparse ``[n, c]``."""
@@ -56,6 +59,8 @@ class Term(ABC):
             self.rows, self.batch_shape = rows, torch.Size(rows.shape[:1] * (rows.shape[0] > 1))
         else:
             self.rows, self.batch_shape = read_table(rows, f"The table of a {type(self).__name__}")
+        if is_instance(rows, "pandas", "DataFrame"):
+            self.states = read_names(rows.index, f"the rows of a {type(self).__name__}")
 
     def with_rows(self, rows: Rows) -> Self:
         return type(self)(rows)
