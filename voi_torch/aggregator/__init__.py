@@ -2,7 +2,7 @@
 
 from voi_torch.aggregator.fitting import aggregate, evaluate_partition
 from voi_torch.aggregator.module import VoIAggregator
-from voi_torch.aggregator.result import Aggregation, Level
+from voi_torch.aggregator.result import Aggregation, Level, Timescales
 from voi_torch.solver.terms import KLTerm, SquaredTerm
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "KLTerm",
     "Level",
     "SquaredTerm",
+    "Timescales",
     "VoIAggregator",
     "aggregate",
     "evaluate_partition",

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
 from voi_torch.chains.names import States
-from voi_torch.chains.rows import Rows, membership
+from voi_torch.chains.relaxation import slowest
+from voi_torch.chains.rows import DenseRows, Rows, membership
 from voi_torch.chains.states import read_count
 from voi_torch.chains.stationary import long_run
 from voi_torch.solver.critical import split_strengths
@@ -34,6 +35,14 @@ class Level(NamedTuple):
     distortion: Tensor
     information: Tensor
     labels: Tensor
+
+
+class Timescales(NamedTuple):
+    """The slowest implied timescales, in steps, ``[..., m - 1]`` each."""
+
+    chain: Tensor
+    reduced: Tensor
+    """Those of ``phi``. Unused slots add zeros at the end."""
 
 
 def _derived(method: Callable[[Aggregation], T]) -> cached_property[T]:
@@ -60,6 +69,7 @@ class Aggregation:
     _clear_knee: Tensor | None = None
     _trace: Trace | None = None
     _states: States | None = None
+    _by_moves: Tensor | None = None
 
     @property
     def states(self) -> States:
@@ -131,6 +141,12 @@ class Aggregation:
         return None if self._clear_knee is None else self._shaped(self._clear_knee.clone())
 
     @_derived
+    def by_moves(self) -> Tensor:
+        """Whether the states were grouped by their moves, not by least distortion, ``[...]``."""
+        never = torch.zeros_like(self._converged)
+        return self._shaped(never if self._by_moves is None else self._by_moves.clone())
+
+    @_derived
     def trace(self) -> Trace | None:
         """F, D and the partition cross-entropy after each update, if ``trace=True`` was given."""
         return self._trace and Trace(*map(self._shaped, self._trace))
@@ -197,6 +213,18 @@ class Aggregation:
         return self._shaped((exact - reduced).abs().sum(1).to(psi.dtype) / 2)
 
     @_derived
+    def timescales(self) -> Timescales:
+        """The slowest implied timescales of the chain and of ``phi``, as ``chains.timescales``.
+
+        They agree when the groups keep the chain's slow processes.
+        """
+        rows, k = self._rows, min(self._width, self._problem.n_states) - 1
+        if (unknown := rows.row_sums() == 0).any():
+            rows = self._redirected(unknown)
+        both = slowest(rows, k), slowest(DenseRows(self._phi()), k)
+        return Timescales(*map(self._shaped, both))
+
+    @_derived
     def path(self) -> tuple[Level, ...]:
         """The hierarchy from one group down to ``labels``, each level splitting one group."""
         problem, m = self._problem, self._width
@@ -248,6 +276,7 @@ class Aggregation:
         if self._batch_shape:
             return f"Aggregation({size}, batch_shape={tuple(self._batch_shape)})"
         knee = "" if self.clear_knee is None else f", clear_knee={bool(self.clear_knee)}"
+        knee += ", by_moves=True" if self.by_moves else ""
         return (
             f"Aggregation({size}, n_groups={self.n_groups}, beta={self.beta:g}, "
             f"distortion={self.distortion:.4g}, fraction_kept={self.fraction_kept:.3g}{knee})"
@@ -293,6 +322,12 @@ class Aggregation:
     def _phi(self) -> Tensor:
         self._require_chain()
         return torch.bmm(self._theta().mT, self._psi())
+
+    def _redirected(self, unknown: Tensor) -> Rows:
+        """Return the chain in which the states with no row lead to their group's heaviest state."""
+        heaviest = (self._psi() * self._problem.weights.unsqueeze(-1)).argmax(1)
+        targets = heaviest.gather(1, self._labels)
+        return self._rows.add_entries(targets, unknown.to(self._rows.dtype))
 
     def _require_chain(self) -> None:
         if not self._is_chain:

@@ -16,6 +16,8 @@ from voi_torch.chains.decomposable import (
     nearly_decomposable,
 )
 from voi_torch.chains.dynamics import evolve, n_step, path_probability, sample
+from voi_torch.chains.passage import absorption_probabilities, mean_passage_times
+from voi_torch.chains.relaxation import timescales
 from voi_torch.chains.stationary import stationary_distribution, stationary_distributions
 from voi_torch.chains.structure import (
     Classes,
@@ -33,6 +35,7 @@ __all__ = [
     "Classes",
     "Courtois",
     "Named",
+    "absorption_probabilities",
     "communicating_classes",
     "count_transitions",
     "coupling",
@@ -43,6 +46,7 @@ __all__ = [
     "from_counts",
     "is_irreducible",
     "is_primitive",
+    "mean_passage_times",
     "n_step",
     "nearly_decomposable",
     "path_probability",
@@ -53,4 +57,5 @@ __all__ = [
     "state_names",
     "stationary_distribution",
     "stationary_distributions",
+    "timescales",
 ]

@@ -24,11 +24,11 @@ from voi_torch.chains.elimination import (
 from voi_torch.chains.linear import Envelope, bicgstab, entry_rows
 from voi_torch.chains.structure import find_classes, search_from, sum_to_roots
 
-_DENSE_STATES = 200
+DENSE_STATES = 200
 _QUICK_STEPS = 48
-_CHEAP_FACTOR_STEPS = 500
-_MAX_STEPS = 5000
-_MAX_FACTOR_WORK = 3e10  # In steps times entries: a few minutes.
+CHEAP_FACTOR_STEPS = 500
+MAX_STEPS = 5000
+MAX_FACTOR_WORK = 3e10  # In steps times entries: a few minutes.
 _WEAK_LINK = 1e-3
 _STRIDE = 4
 
@@ -36,23 +36,23 @@ _STRIDE = 4
 def solve_sparse(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray:
     """Return the stationary distribution of each class, overwriting ``rates``."""
     n = len(roots)
-    if n <= _DENSE_STATES:
+    if n <= DENSE_STATES:
         dense = torch.from_numpy(rates.toarray()).unsqueeze(0)
         return solve_dense(dense, torch.from_numpy(roots).unsqueeze(0))[0].numpy()
     if not without_loops(rates).nnz:
         return np.ones(n)
-    if (mass := _solve_reversible(rates, roots)) is not None:
-        return mass
+    if (logs := reversible_logs(rates, roots)) is not None:
+        return normalise_logs(logs, roots)
     if rates.nnz <= 2 * n and (mass := _solve_around_paths(rates, roots)) is not None:
         return mass
     mass, trusted = iterate(rates, roots, _QUICK_STEPS)
     if trusted:
         return mass
     envelope = Envelope(rates)
-    if envelope.steps > _CHEAP_FACTOR_STEPS:
+    if envelope.steps > CHEAP_FACTOR_STEPS:
         if (exact := _solve_around_paths(rates, roots)) is not None:
             return exact
-        steps = min(envelope.steps, _MAX_STEPS)
+        steps = min(envelope.steps, MAX_STEPS)
         blocks = _find_blocks(rates)
         if blocks.max() + 1 > np.count_nonzero(roots == np.arange(n)):
             mass, trusted = _aggregate_and_iterate(rates, roots, blocks, steps)
@@ -60,7 +60,7 @@ def solve_sparse(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray:
             mass, trusted = iterate(rates, roots, steps, mass)
         if trusted:
             return mass
-        if envelope.steps * rates.nnz > _MAX_FACTOR_WORK:
+        if envelope.steps * rates.nnz > MAX_FACTOR_WORK:
             warnings.warn(
                 "The chain mixes too slowly to iterate and is too entangled to factorise, so its "
                 "stationary distribution is approximate.",
@@ -93,8 +93,8 @@ def _roots_of(labels: np.ndarray) -> np.ndarray:
     return first[inverse]
 
 
-def _solve_reversible(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray | None:
-    """Multiply ratios of rates along a spanning forest, if detailed balance turns out to hold."""
+def reversible_logs(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray | None:
+    """Add up log ratios of rates along a spanning forest, if detailed balance turns out to hold."""
     n = len(roots)
     if not np.array_equal(np.bincount(rates.indices, minlength=n), np.diff(rates.indptr)):
         return None
@@ -111,7 +111,7 @@ def _solve_reversible(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray | No
     tree = (rates.indices == parents.take(sources)).nonzero()[0]
     logs = sum_to_roots(parents, np.bincount(sources.take(tree), rises.take(tree), n))
     error = np.abs(logs.take(sources) - logs.take(rates.indices) - rises).max()
-    return normalise_logs(logs, roots) if error <= 1e-13 + 4e-15 * np.abs(logs).max() else None
+    return logs if error <= 1e-13 + 4e-15 * np.abs(logs).max() else None
 
 
 class _Flows:

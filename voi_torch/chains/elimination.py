@@ -11,6 +11,7 @@ probabilities of a long chain with drift span more than a float can.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -23,7 +24,7 @@ _TINY = 1e-300
 _PANEL = 64
 
 
-def _lu_tolerance(n: int) -> float:
+def lu_tolerance(n: int) -> float:
     return min(1e-14 * (n + 100), 1e-10)
 
 
@@ -68,7 +69,7 @@ def solve_dense(rates: Tensor, roots: Tensor) -> Tensor:
     # Every state reaches its root with probability 1. The factors must agree.
     arrival = torch.linalg.lu_solve(factors, pivots, into_root.unsqueeze(-1), adjoint=True)
     error = (arrival.squeeze(-1) - 1).mul_(1 - is_root).abs_().amax(-1)
-    failed = ~((error <= _lu_tolerance(n)) & mass.sum(-1).isfinite())
+    failed = ~((error <= lu_tolerance(n)) & mass.sum(-1).isfinite())
     if failed.any():
         logs = _gth_logs(rates[failed])
         top = torch.full_like(logs, -torch.inf).scatter_reduce(1, roots[failed], logs, "amax")
@@ -76,9 +77,13 @@ def solve_dense(rates: Tensor, roots: Tensor) -> Tensor:
     return mass / torch.zeros_like(mass).scatter_add_(1, roots, mass).gather(1, roots)
 
 
-def _gth_logs(rates: Tensor) -> Tensor:
-    """Return unnormalised log-probabilities ``[B, n]``, overwriting ``rates``."""
-    n = rates.shape[-1]
+def eliminate(rates: Tensor, n_targets: int) -> Tensor:
+    """Eliminate the states of ``[B, n, c]`` in turn, in place, and return their outflows.
+
+    Each row is left with where its state goes among the later columns. Only the first
+    ``n_targets`` columns hold rates. Any others are carried along.
+    """
+    n = rates.shape[1]
     outflow = rates.new_zeros(rates.shape[:2])
     for start in range(0, n, _PANEL):
         stop = min(start + _PANEL, n)
@@ -87,9 +92,16 @@ def _gth_logs(rates: Tensor) -> Tensor:
             row, column = rates[:, k : k + 1, k + 1 :], rates[:, k + 1 :, k : k + 1]
             row += rates[:, k : k + 1, start:k] @ rates[:, start:k, k + 1 :]
             column += rates[:, k + 1 :, start:k] @ rates[:, start:k, k : k + 1]
-            outflow[:, k] = row.sum((1, 2))
+            outflow[:, k] = rates[:, k, k + 1 : n_targets].sum(1)
             row /= outflow[:, k, None, None].clamp(min=_TINY)
         rates[:, stop:, stop:].baddbmm_(rates[:, stop:, start:stop], rates[:, start:stop, stop:])
+    return outflow
+
+
+def _gth_logs(rates: Tensor) -> Tensor:
+    """Return unnormalised log-probabilities ``[B, n]``, overwriting ``rates``."""
+    n = rates.shape[-1]
+    outflow = eliminate(rates, n)
     logs, log_outflow = torch.zeros_like(outflow), outflow.clamp(min=_TINY).log()
     for k in reversed(range(n - 1)):
         inflow = (logs[:, k + 1 :] + rates[:, k + 1 :, k].log()).logsumexp(-1)
@@ -111,15 +123,23 @@ def solve_by_lu(rates: sp.csr_array, roots: np.ndarray, envelope: Envelope) -> n
     mass, arrival = solve(is_root, True), solve(rates @ is_root, False)
     error = np.abs(arrival[is_root == 0] - 1).max()
     return (
-        normalise(mass, roots)
-        if error <= _lu_tolerance(len(roots)) and mass.max() < 1e290
-        else None
+        normalise(mass, roots) if error <= lu_tolerance(len(roots)) and mass.max() < 1e290 else None
     )
 
 
-def censor(
-    rates: sp.csr_array, only_cheap: bool
-) -> tuple[sp.csr_array, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+class Round(NamedTuple):
+    """States that were eliminated together, numbered among those that were left before."""
+
+    gone: np.ndarray
+    kept: np.ndarray
+    entering: sp.csr_array
+    """The rates from the kept states to the gone."""
+    leaving: sp.csr_array
+    """Where each gone state goes among the kept."""
+    outflow: np.ndarray
+
+
+def censor_rounds(rates: sp.csr_array, only_cheap: bool) -> tuple[sp.csr_array, list[Round]]:
     """Eliminate states by GTH, many at a time, while the matrix stays sparse.
 
     Args:
@@ -127,12 +147,11 @@ def censor(
         only_cheap: Eliminate only states whose removal adds no entries, such as those on paths.
 
     Returns:
-        The rates among the states that are left, those states, and a function that extends their
-        log-probabilities to all states.
+        The rates among the states that are left, and the rounds that led there.
     """
-    left, rounds = np.arange(rates.shape[0]), []
+    rounds = []
     generator = np.random.default_rng(0)
-    while (n := len(left)) > 200 and (only_cheap or rates.nnz < 0.05 * n * n):
+    while (n := rates.shape[0]) > 200 and (only_cheap or rates.nnz < 0.05 * n * n):
         sources, targets = entry_rows(rates), rates.indices
         n_out, n_in = np.diff(rates.indptr), np.bincount(targets, minlength=n)
         # States that are not neighbours can go together. Of two neighbours, the cheaper goes.
@@ -149,11 +168,21 @@ def censor(
         outflow, entering = leaving.sum(axis=1), staying[:, gone]
         leaving.data /= outflow.take(entry_rows(leaving))
         rates = without_loops(staying[:, kept] + entering @ leaving)
-        rounds.append((gone, kept, entering, outflow))
-        left = left[kept]
+        rounds.append(Round(gone, kept, entering, leaving, outflow))
+    return rates, rounds
+
+
+def censor(
+    rates: sp.csr_array, only_cheap: bool
+) -> tuple[sp.csr_array, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    """Return the core of ``censor_rounds``, its states, and a map of their logs to all states'."""
+    left = np.arange(rates.shape[0])
+    rates, rounds = censor_rounds(rates, only_cheap)
+    for step in rounds:
+        left = left[step.kept]
 
     def extend(logs: np.ndarray) -> np.ndarray:
-        for gone, kept, entering, outflow in reversed(rounds):
+        for gone, kept, entering, _, outflow in reversed(rounds):
             flows = logs.take(entry_rows(entering)) + np.log(entering.data)
             whole = np.empty(len(gone) + len(kept))
             whole[kept] = logs

@@ -136,8 +136,8 @@ class Envelope:
         )
 
         def solve(b: np.ndarray, transposed: bool) -> np.ndarray:
-            x = np.empty(len(order))
-            x[order] = factors.solve(b.take(order), trans="N" if transposed else "T")
+            x = np.empty(b.shape)
+            x[order] = factors.solve(b.take(order, axis=0), trans="N" if transposed else "T")
             return x
 
         return solve

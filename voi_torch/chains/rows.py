@@ -87,8 +87,8 @@ class Rows(ABC):
         """Return square matrices whose diagonals are at most ``caps``, ``[B, n]``."""
 
     @abstractmethod
-    def add_diagonal(self, amounts: Tensor) -> Self:
-        """Return square matrices with ``amounts``, ``[B, n]``, added to their diagonals."""
+    def add_entries(self, columns: Tensor, amounts: Tensor) -> Self:
+        """Add an amount to one column of each row. Both are ``[B, n]``."""
 
     @abstractmethod
     def reorder(self, order: np.ndarray) -> Self:
@@ -116,6 +116,11 @@ class Rows(ABC):
     def scale_rows(self, scale: Tensor) -> Self:
         out = None if scale.requires_grad else _roomy_like(self.values, self.dtype)
         return self.with_values(torch.mul(self.values, self.by_row(scale), out=out))
+
+    def add_diagonal(self, amounts: Tensor) -> Self:
+        return self.add_entries(
+            torch.arange(self.shape[1], device=self.device).expand_as(amounts), amounts
+        )
 
     def absorb(self, marked: Tensor) -> Self:
         """Put a 1 on the diagonal of the empty rows that ``marked``, ``[B, n]``, picks out."""
@@ -181,10 +186,8 @@ class DenseRows(Rows):
         values.diagonal(dim1=1, dim2=2).clamp_(max=caps)
         return type(self)(values)
 
-    def add_diagonal(self, amounts: Tensor) -> Self:
-        values = self.values.clone()
-        values.diagonal(dim1=1, dim2=2).add_(amounts)
-        return type(self)(values)
+    def add_entries(self, columns: Tensor, amounts: Tensor) -> Self:
+        return type(self)(self.values.scatter_add(2, columns[..., None], amounts[..., None]))
 
     def reorder(self, order: np.ndarray) -> Self:
         return type(self)(self.values[:, torch.from_numpy(order).to(self.device)])
@@ -320,9 +323,12 @@ class SparseRows(Rows):
         capped = self.values[loops].minimum(caps.flatten()[self.indices[loops]])
         return self.with_values(self.values.index_copy(0, loops, capped))
 
-    def add_diagonal(self, amounts: Tensor) -> Self:
-        extra = scipy.sparse.diags_array(amounts.flatten().to("cpu", self.dtype).numpy())
-        return self._from_scipy(self._scipy_view() + extra)
+    def add_entries(self, columns: Tensor, amounts: Tensor) -> Self:
+        batch, n, c = self.shape
+        columns = columns + c * torch.arange(batch, device=self.device).unsqueeze(1)
+        indptr = torch.arange(batch * n + 1, device=self.device)
+        extra = SparseRows(indptr, columns.flatten(), amounts.flatten(), c, batch)
+        return self._from_scipy(self._scipy_view() + extra._scipy_view())
 
     def reorder(self, order: np.ndarray) -> Self:
         batch, n, _ = self.shape
