@@ -5,7 +5,7 @@ import torch
 
 from benchmarks import cases
 from tests import oracle
-from voi_torch import aggregate
+from voi_torch import aggregate, chains
 from voi_torch.solver.blocks import ChainMixture
 
 
@@ -46,6 +46,19 @@ def test_noise_is_never_split(n, per_state):
         walk = rng.choice(n, n * per_state, p=shares)
         counts = scipy.sparse.coo_array((np.ones(len(walk) - 1), (walk[:-1], walk[1:])), (n, n))
         assert aggregate(counts, counts=True).n_groups == 1
+
+
+@pytest.mark.parametrize(("steps", "lag"), [(120_000, 400), (20_000, 400), (3000, 400)])
+@pytest.mark.parametrize("seed", range(2))
+def test_overlapping_windows_are_no_evidence_of_groups(steps, lag, seed):
+    walk = chains.sample(0.95 * np.eye(300) + 0.05 / 300, steps, seed=seed)
+    assert aggregate(chains.count_transitions(walk, lag=lag), counts=True).n_groups == 1
+
+
+def test_blocks_that_outlast_the_lag_are_found():
+    P, truth = chains.nearly_decomposable([30, 20, 40], 0.002)
+    counts = chains.count_transitions(chains.sample(P, 120_000, seed=0), lag=100)
+    assert oracle.ari(truth, aggregate(counts, counts=True).labels) == 1
 
 
 def test_a_given_count_is_used_even_on_noise():

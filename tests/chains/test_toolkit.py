@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -120,20 +121,47 @@ def test_states_with_no_way_out_or_in_are_counted():
 
 @given(
     st.lists(st.lists(st.integers(0, 2), max_size=30), min_size=1, max_size=4),
-    st.integers(1, 4),
     st.sampled_from([(1, True), (1, False), (40_000, None)]),
 )
-def test_counts_match_a_plain_loop(trajectories, lag, storage):
+def test_counts_match_a_plain_loop(trajectories, storage):
     stride, sparse = storage
     trajectories = [[stride * state for state in path] for path in trajectories]
-    expected = Counter(
-        pair for path in trajectories for pair in zip(path, path[lag:], strict=False)
-    )
+    expected = Counter(pair for path in trajectories for pair in pairwise(path))
 
-    counts = chains.count_transitions(trajectories, 3 * stride, lag, sparse=sparse).to_sparse()
+    counts = chains.count_transitions(trajectories, 3 * stride, sparse=sparse).to_sparse()
 
     pairs = map(tuple, counts.indices().T.tolist())
     assert dict(zip(pairs, counts.values().tolist(), strict=True)) == expected
+
+
+@pytest.mark.parametrize("lag", [2, 7])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_overlapping_windows_total_the_number_of_disjoint_ones(lag, sparse):
+    rng, expected = np.random.default_rng(lag), np.zeros((3, 3))
+    trajectories = [rng.integers(3, size=length) for length in (0, 1, 3, 8, 100)]
+    for path in trajectories:
+        np.add.at(expected, (path[:-lag], path[lag:]), 1)
+    disjoint = {2: 1 + 3 + 49, 7: 1 + 14}[lag]
+
+    counts = chains.count_transitions(trajectories, lag=lag, sparse=sparse)
+
+    np.testing.assert_allclose(counts.to_dense(), expected * disjoint / expected.sum())
+
+
+def test_journeys_of_one_window_each_count_in_full():
+    assert chains.count_transitions([[0, 1, 1], [1, 0, 0]] * 3, lag=2).tolist() == [[0, 3], [3, 0]]
+    assert not chains.count_transitions([0, 1], lag=5, sparse=True).to_dense().any()
+
+
+@pytest.mark.parametrize("lag", [3, 10**9])
+def test_journeys_stay_at_their_end_when_counted_at_a_lag(lag):
+    P = np.array([[0.5, 0.3, 0.2, 0], [0.3, 0.3, 0.1, 0.3], [0, 0, 1, 0], [0, 0, 0, 1]])
+    paths = chains.sample(P, 80, 0, n_paths=4000, seed=0).numpy()
+    journeys = [path[: (path < 2).sum() + 1] for path in paths]
+
+    estimate = chains.from_counts(chains.count_transitions(journeys, lag=lag))
+
+    np.testing.assert_allclose(estimate, chains.n_step(P, lag), atol=0.02)
 
 
 def test_narrow_integers_and_rows_of_an_array_are_counted_rightly():
@@ -221,6 +249,11 @@ def test_the_default_device_plays_no_part(store):
         lambda: chains.courtois(P, labels).stationary,
         lambda: chains.reachable(P),
         lambda: chains.period(P),
+        lambda: chains.absorption_probabilities(P, [0, 1]),
+        lambda: chains.mean_passage_times(P, 0),
+        lambda: chains.timescales(P),
+        lambda: chains.from_counts(chains.count_transitions([0, 1, 0, 0, 1, 0, 0, 2], lag=2)),
+        lambda: chains.divergence(chains.Named(P, "abcdef"), chains.Named(P, "bacdef")),
     ]
 
     with torch.device("meta"):

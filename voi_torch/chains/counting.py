@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
+from voi_torch.chains.ends import are_shares, find_ends
 from voi_torch.chains.journeys import number_journeys, split_journeys
 from voi_torch.chains.names import read_names
 from voi_torch.chains.states import read_count
 from voi_torch.chains.tables import Named, with_names
-from voi_torch.chains.validation import MAX_STATES, read_links
+from voi_torch.chains.validation import MAX_STATES, read_links, read_table
 
 _DENSE_BY_DEFAULT = 2048
 _MAX_DENSE = 2**15
@@ -34,13 +35,16 @@ def count_transitions(
             grouped column, or an array with time on its last axis. No transition is counted from
             one into the next. States are whole numbers from 0, or names such as strings.
         n_states: For numbered states. By default the largest plus 1.
-        lag: Every pair of steps this far apart is counted.
+        lag: Every pair of steps this far apart is counted. Overlapping pairs repeat the same
+            evidence, so the counts are scaled to total the number that fit without overlap. A
+            journey stays at its last state if that is an end: often reached and never left.
         sparse: Whether to return a sparse COO tensor. By default, above 2,048 states.
         states: All the names, in the order wanted. By default those seen, sorted. This is also the
             way to use numbers or tuples as names.
 
     Returns:
-        int64 counts ``[n, n]``, with row = from, in a ``Named`` if the states have names.
+        Counts ``[n, n]``, with row = from: int64 at a lag of 1, and otherwise float64. They come in
+        a ``Named`` if the states have names.
     """
     lag = read_count(lag, "lag", 1)
     limit = MAX_STATES if n_states is None else read_count(n_states, "n_states", 1, MAX_STATES)
@@ -64,7 +68,9 @@ def count_transitions(
     sparse = n > _DENSE_BY_DEFAULT if sparse is None else sparse
     if not sparse and n > _MAX_DENSE:
         raise ValueError(f"Dense counts are limited to {_MAX_DENSE:,} states. Pass sparse=True.")
-    return with_names(_tally(_cells(parts, n, lag), n, sparse).to(device), states)
+    if lag > 1:
+        return with_names(_count_windows(parts, n, lag, sparse).to(device), states)
+    return with_names(_tally([(part, 1) for part in parts], n, sparse).to(device), states)
 
 
 @plain_tensors()
@@ -74,7 +80,9 @@ def from_counts(counts: Any) -> Tensor | Named:
     return chain._replace(rows=chain.rows.walk()).matrix()
 
 
-def _tally(cells: np.ndarray, n: int, sparse: bool) -> Tensor:
+def _tally(spans: list[tuple[np.ndarray, int]], n: int, sparse: bool) -> Tensor:
+    """Count the pairs of steps in each array of journeys, at the lag that comes with it."""
+    cells = _cells(spans, n)
     if n * n <= min(len(cells), _DENSE_BY_DEFAULT**2) or not sparse:
         table = np.zeros(n * n, dtype=np.int64)
         np.add.at(table, cells, 1)
@@ -97,9 +105,34 @@ def _tally(cells: np.ndarray, n: int, sparse: bool) -> Tensor:
     )
 
 
-def _cells(parts: list[np.ndarray], n: int, lag: int) -> np.ndarray:
+def _count_windows(parts: list[np.ndarray], n: int, lag: int, sparse: bool) -> Tensor:
+    """Count all the windows, and scale them to the number that fit without overlap."""
+    steps = _tally([(part, 1) for part in parts], n, sparse=True)
+    ends = find_ends(read_table(steps, "The counts")[0], counted=True)[0].numpy()
+    spans = [span for part in parts for span in _stay_at_ends(part, lag, ends)]
+    counts = _tally(spans, n, sparse).double()
+    disjoint = [(part[..., ::width], 1) for part, width in spans]
+    n_disjoint = sum(part[..., 1:].size for part, _ in disjoint)
+    entries = counts.values() if sparse else counts
+    entries *= n_disjoint / max(float(entries.sum()), 1)
+    if are_shares(read_table(counts, "The counts")[0]):
+        # With no more than one count a state, fractions would be read as exact probabilities.
+        return _tally(disjoint, n, sparse).double()
+    return counts
+
+
+def _stay_at_ends(part: np.ndarray, lag: int, ends: np.ndarray) -> list[tuple[np.ndarray, int]]:
+    """Extend the journeys that reach an end, so that their last steps start windows too."""
+    if part.shape[-1] < 2 or not (ended := ends[part[..., -1]]).any():
+        return [(part, lag)]
+    width = min(lag, part.shape[-1] - 1)  # Any longer window lands on the end as well.
+    done = part[ended]
+    return [(part[~ended], lag), (np.hstack((done, done[:, -1:].repeat(width - 1, 1))), width)]
+
+
+def _cells(spans: list[tuple[np.ndarray, int]], n: int) -> np.ndarray:
     """Return ``source * n + target`` for every transition."""
-    pairs = [(part[..., :-lag].ravel(), part[..., lag:].ravel()) for part in parts]
+    pairs = [(part[..., :-lag].ravel(), part[..., lag:].ravel()) for part, lag in spans]
     size = sum(len(sources) for sources, _ in pairs)
     cells, done = np.empty(size, dtype=np.int32 if n * n < 2**31 else np.int64), 0
     for sources, targets in pairs:
