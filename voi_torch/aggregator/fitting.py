@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
+from voi_torch.aggregator.hard import search_rows, solve_hard
 from voi_torch.aggregator.inputs import Input, read_input, read_partition
 from voi_torch.aggregator.options import Options
 from voi_torch.aggregator.result import Aggregation
 from voi_torch.chains.rows import membership
-from voi_torch.solver.choice import Rule, choose_partition
-from voi_torch.solver.counts import partition_counts
+from voi_torch.solver.choice import Rule
 from voi_torch.solver.mixture import fit_mixture
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import merge_down
-from voi_torch.solver.search import exact_partition, partition, place_weightless
+from voi_torch.solver.search import place_weightless
 from voi_torch.solver.soft import (
     FreeEnergy,
     Penalty,
@@ -27,7 +27,6 @@ from voi_torch.solver.soft import (
     tolerance,
 )
 from voi_torch.solver.steps import CountTerm, StepMixture, Steps
-from voi_torch.solver.tracking import track
 
 
 @plain_tensors()
@@ -39,6 +38,7 @@ def aggregate(
     max_information: float | None = None,
     weights: Any = None,
     counts: bool = False,
+    by_moves: bool | None = None,
     max_groups: int | None = None,
     start: Any = None,
     inertia: float | None = None,
@@ -52,7 +52,8 @@ def aggregate(
 ) -> Aggregation:
     """Group the states of a Markov chain so that the groups say most about the next state.
 
-    With no settings, the number of groups is chosen and the partition is hard.
+    With no settings, the number of groups is chosen and the partition is hard. A hard partition
+    keeps the ends of journeys, which are reached and never left, in groups of their own.
 
     Args:
         transitions: A row-stochastic ``[..., n, n]`` tensor, array or nested list, or one SciPy or
@@ -67,6 +68,8 @@ def aggregate(
         weights: One per state. The default is the stationary distribution for an irreducible chain
             (see ``chains.weights``), and each row's share for counts. With terms, all are equal.
         counts: The matrix holds observed counts. The fit then ignores their sampling noise.
+        by_moves: Whether a hard partition compares states by where they move, however long they
+            stay. By default it does if the chain mostly stays put, unless ``exact`` is set.
         max_groups: The most groups that may be chosen; 256 by default.
         start: An earlier ``Aggregation``, or labels, to continue from.
         inertia: With ``n_groups``, only update ``start``: a state moves if that lowers its
@@ -92,6 +95,7 @@ def aggregate(
         seed,
         inertia,
         min_gain,
+        by_moves,
     )
     given = read_input(transitions, weights, counts)
     return solve(given, options, None if start is None else read_partition(start, given, "start"))
@@ -133,8 +137,11 @@ def solve(given: Input, options: Options, start: Tensor | None) -> Aggregation:
         return _solve_soft(given, options, capacity, start)
     if start is not None and start.ndim == 3:
         start = start.argmax(-1)
-    labels, clear = _solve_hard(given, options, capacity, start)
-    return _hard_result(given, _numbered(given.problem, labels, start), clear)
+    labels, clear, by_moves = solve_hard(given, options, capacity, start)
+    labels = _numbered(given.problem, labels, start)
+    return _hard_result(
+        given, labels, _clear_knee=None if options.n_groups else clear, _by_moves=by_moves
+    )
 
 
 def step_once(given: Input, psi: Tensor, beta: float) -> Aggregation:
@@ -148,26 +155,6 @@ def step_once(given: Input, psi: Tensor, beta: float) -> Aggregation:
 def _merge_start(problem: Problem, start: Tensor, width: int, capacity: int) -> Tensor:
     labels = start.argmax(-1) if start.ndim == 3 else start
     return merge_down(problem, labels, width, capacity)
-
-
-def _solve_hard(
-    given: Input, options: Options, capacity: int, start: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    problem, seed, effort = given.problem, options.seed, options.effort
-    if options.exact:
-        return exact_partition(problem, capacity), None
-    if options.inertia is not None:
-        start = torch.zeros_like(problem.weights, dtype=torch.int64) if start is None else start
-        return track(problem, start, capacity, options.inertia, options.min_gain, seed), None
-    if given.counts is not None:
-        count = capacity if options.n_groups else None
-        labels, clear = partition_counts(
-            given.counts, problem, count, capacity, seed, effort, start, options.rule
-        )
-        return labels, None if count else clear
-    if options.n_groups:
-        return partition(problem, capacity, seed, start, effort if start is None else 0), None
-    return choose_partition(problem, capacity, seed, effort, options.rule)
 
 
 def _solve_mixture(
@@ -205,7 +192,7 @@ def _solve_soft(given: Input, options: Options, capacity: int, start: Tensor | N
 
     warm = start is not None
     if start is None and options.n_groups:
-        start = _solve_hard(given, options, capacity, None)[0]
+        start = search_rows(given._replace(ends=None), options, capacity, None).labels
     if start is None:
         psi = ones.unsqueeze(-1)
     else:
@@ -230,9 +217,9 @@ def _soft_result(
     return _result(given, labels, beta.to(psi), converged, _soft=psi, _trace=trace)
 
 
-def _hard_result(given: Input, labels: Tensor, clear: Tensor | None = None) -> Aggregation:
+def _hard_result(given: Input, labels: Tensor, **others: Any) -> Aggregation:
     beta = torch.full_like(given.problem.weights[:, 0], torch.inf)
-    return _result(given, labels, beta, beta > 0, _clear_knee=clear)
+    return _result(given, labels, beta, beta > 0, **others)
 
 
 def _result(

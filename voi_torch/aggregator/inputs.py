@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.aggregator.result import Aggregation
+from voi_torch.chains.ends import close_ends, find_ends
 from voi_torch.chains.names import States, match, read_labels
 from voi_torch.chains.rows import DenseRows, Rows
 from voi_torch.chains.states import read_states
@@ -24,6 +25,7 @@ class Input(NamedTuple):
     Attributes:
         counts: The matrix, if it holds a chain's counts.
         is_chain: Whether the one term's columns are the states, so that a reduced chain exists.
+        ends: Marks the states where a chain's journeys end, ``[B, n]``.
     """
 
     problem: Problem
@@ -31,6 +33,16 @@ class Input(NamedTuple):
     states: States
     counts: Rows | None = None
     is_chain: bool = True
+    ends: Tensor | None = None
+
+    def select(self, members: Tensor) -> "Input":
+        """Return these members of the batch, whose indices are distinct and in order."""
+        return self._replace(
+            problem=self.problem.select(members),
+            batch_shape=members.shape,
+            counts=None if self.counts is None else self.counts.select(members),
+            ends=None if self.ends is None else self.ends[members],
+        )
 
 
 def read_input(data: Any, weights: Any, counts: bool, device: torch.device | None = None) -> Input:
@@ -88,7 +100,9 @@ def _read_chain(transitions: Any, weights: Any, counts: bool, device: torch.devi
     if isinstance(rows, DenseRows):
         rows = rows.compact(most_filled=0.05)
     given = None if weights is None else read_weights(weights, rows, batch_shape, states=states)
+    ends = find_ends(rows, counts)
     if counts:
+        rows = close_ends(rows, ends)
         problem = count_problem(rows)
         given = problem.weights if given is None else given * (problem.weights > 0)
         terms = problem.terms
@@ -99,7 +113,7 @@ def _read_chain(transitions: Any, weights: Any, counts: bool, device: torch.devi
     if counts and not given.any(1).all():
         raise ValueError("weights lie only on states with no counts. Weight one that was left.")
     problem = Problem(given / given.sum(1, keepdim=True), terms)
-    return Input(problem, batch_shape, states, rows if counts else None)
+    return Input(problem, batch_shape, states, rows if counts else None, ends=ends)
 
 
 def read_partition(partition: Any, given: Input, name: str) -> Tensor:

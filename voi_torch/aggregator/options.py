@@ -29,6 +29,7 @@ class Options:
     seed: int = 0
     inertia: float | None = None
     min_gain: float = 0.0
+    by_moves: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("n_groups", "max_groups"):
@@ -79,6 +80,8 @@ class Options:
             )
         if self.min_gain and self.inertia is None:
             raise ValueError("min_gain limits the splits of an update. Pass inertia too, or 0.")
+        if self.by_moves and self.is_soft:
+            raise ValueError("by_moves is for hard partitions. Leave out beta and max_information.")
         if self.rule != "knee" and (self.n_groups or self.is_soft):
             raise ValueError("rule chooses the group count. Leave out n_groups and beta.")
 

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from voi_torch.chains.ends import are_shares
 from voi_torch.chains.rows import Rows
 from voi_torch.solver.block_search import assign_unvisited, partition_blocks
 from voi_torch.solver.choice import Choice, Rule, choose_partition
+from voi_torch.solver.ends import Ends
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import pool
 from voi_torch.solver.search import ENUMERATE_UP_TO, partition
@@ -24,9 +26,7 @@ def count_problem(counts: Rows) -> Problem:
 
 def partition_counts(
     counts: Rows,
-    problem: Problem,
-    n_groups: int | None,
-    max_groups: int,
+    ends: Ends,
     seed: int,
     effort: float,
     start: Tensor | None = None,
@@ -37,24 +37,20 @@ def partition_counts(
     In between, or where blocks leave structure unexplained, both are fitted and the partition
     with the greater evidence wins.
     """
-    totals = counts.row_sums()
-    n_samples, n_seen = totals.sum(1), (totals > 0).sum(1)
-    # Rows that add up to at most 1 are shares, not counts: there is no noise to allow for.
-    if (small := totals.amax(1) < 1.05).any():
-        integers = counts.sum_rows(counts.values.frac()).sum(1) == 0
-        n_samples = n_samples.where(integers | ~small, torch.inf)
-    plenty = n_samples >= _PLENTY * n_seen * (n_groups or 8)
-    plenty |= problem.n_states <= ENUMERATE_UP_TO or max_groups == 1 or rule != "knee"
+    max_groups, n_groups = ends.capacity, ends.capacity if ends.fill else None
+    totals = counts.row_sums() * ~ends.marked
+    # Shares have no noise to allow for.
+    n_samples, n_seen = totals.sum(1).where(~are_shares(counts), torch.inf), (totals > 0).sum(1)
+    plenty = n_samples >= _PLENTY * n_seen * (ends.budget if ends.fill else 8)
+    plenty |= counts.shape[1] <= ENUMERATE_UP_TO or ends.budget == 1 or rule != "knee"
 
     def fit_rows(members: Tensor) -> Choice:
-        part = problem.select(members)
-        if n_groups is None:
-            found = choose_partition(part, max_groups, seed, effort, rule, n_samples[members])
-        else:
-            labels = partition(
-                part, n_groups, seed, None if start is None else start[members], effort
-            )
-            found = Choice(labels, torch.ones_like(members, dtype=torch.bool))
+        def fit(part: Problem, m: int, first: Tensor | None) -> Choice:
+            if n_groups is None:
+                return choose_partition(part, m, seed, effort, rule, n_samples[members])
+            return Choice(partition(part, m, seed, first, effort), torch.ones_like(plenty[members]))
+
+        found = ends.select(members).around(fit, None if start is None else start[members])
         return found._replace(labels=assign_unvisited(counts.select(members), found.labels))
 
     choice = Choice(torch.zeros_like(totals, dtype=torch.int64), torch.ones_like(plenty))
@@ -67,6 +63,7 @@ def partition_counts(
     links, blocks, doubtful = partition_blocks(
         counts.select(members), n_groups, max_groups, seed, first
     )
+    blocks = blocks._replace(labels=ends.select(members).attach(blocks.labels))
     if len(rivals := doubtful.nonzero().squeeze(1)):
         rows, part = fit_rows(members[rivals]), links.select(rivals)
         wins = _evidence(part, rows.labels) >= _evidence(part, blocks.labels[rivals])
