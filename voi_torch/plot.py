@@ -199,6 +199,7 @@ def graph(reduced: Any, *, threshold: float = 0.02, ax: Axes | None = None) -> A
     radii = min(0.22, 2 / m) * np.sqrt(alpha / alpha.max()).clip(min=0.45)
 
     ax, colours, few = _axes(ax), _colours(used), m <= _MOST_NOTES
+    lists_members = few and isinstance(reduced, Aggregation) and is_named(reduced.states)
     nodes = [Circle(tuple(places[i]), radii[i], color=colours[i], zorder=3) for i in range(m)]
     for i, node in enumerate(nodes):
         ax.add_patch(node)
@@ -209,7 +210,7 @@ def graph(reduced: Any, *, threshold: float = 0.02, ax: Axes | None = None) -> A
             caption, size = (f"{phi[i, i]:.2f}", "small") if few else (str(used[i]), "xx-small")
             if names is not None:
                 caption = f"{names[used[i]]}\n{caption}" if few else str(names[used[i]])
-            elif few and isinstance(reduced, Aggregation) and is_named(reduced.states):
+            elif lists_members:
                 caption = f"{_members(reduced, used[i])}\n{caption}"
             _write_beside(ax, caption, places[i] * (1 + radii[i]), places[i], color=_INK, size=size)
     drawn = np.argwhere((moves > 0) & (moves >= np.minimum(threshold, moves.max(1, keepdims=True))))
@@ -233,7 +234,7 @@ def graph(reduced: Any, *, threshold: float = 0.02, ax: Axes | None = None) -> A
             outward = chord[::-1] * (1, -1) * (-1 if m > 2 and (rank[j] - rank[i]) % m == 1 else 1)
             at = places[i] + 0.36 * chord + _BEND / 2 * outward
             _write_beside(ax, f"{moves[i, j]:.2g}", at, outward, color=colours[i], size="small")
-    reach = 1.5 if few else 1.2
+    reach = 2.1 if lists_members or (few and names) else 1.5 if few else 1.2
     ax.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
     ax.set_axis_off()
     return ax
