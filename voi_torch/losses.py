@@ -14,7 +14,7 @@ from voi_torch._runtime import full_precision, plain_tensors
 from voi_torch.chains.dynamics import broadcast_batches
 from voi_torch.chains.rows import DenseRows, Rows
 from voi_torch.chains.states import read_states
-from voi_torch.chains.validation import read_counts, read_transitions, read_weights
+from voi_torch.chains.validation import read_chain, read_links, read_weights
 from voi_torch.chains.weights import default_weights
 from voi_torch.solver.counts import count_problem
 from voi_torch.solver.terms import KLTerm, floored
@@ -36,13 +36,14 @@ class ChainLoss:
 
     Args:
         transitions: ``[..., n, n]``, or one sparse matrix, which is never made dense.
-        weights: State weights ``[n]`` or ``[..., n]``. By default those of ``aggregate``.
+        weights: State weights ``[n]`` or ``[..., n]``. By default those of ``aggregate``. A
+            Series or dict is matched by name. ``psi`` follows ``chains.state_names``.
         counts: Whether ``transitions`` holds counts. States are then weighted by their totals.
     """
 
     @plain_tensors()
     def __init__(self, transitions: Any, weights: Any = None, *, counts: bool = False) -> None:
-        rows, self._batch_shape = (read_counts if counts else read_transitions)(transitions)
+        rows, self._batch_shape, states = (read_links if counts else read_chain)(transitions)
         if counts:
             observed = count_problem(rows)
             rows, shares = observed.terms[0].rows, observed.weights.reshape(*self._batch_shape, -1)
@@ -50,7 +51,7 @@ class ChainLoss:
         gamma = (
             default_weights(rows)
             if weights is None
-            else read_weights(weights, rows, self._batch_shape)
+            else read_weights(weights, rows, self._batch_shape, states=states)
         )
         self.weights = gamma.reshape(*self._batch_shape, -1)
         self._noise = -(gamma * KLTerm(rows).offset).sum(-1).reshape(self._batch_shape)

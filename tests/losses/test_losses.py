@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 import torch
@@ -146,3 +147,12 @@ def test_controlled_information_counts_what_actions_steer_and_no_distractor():
     assert (found / torch.tensor(2.0).log()).tolist() == pytest.approx([1, 0, 1], abs=1e-5)
     assert losses.predictive_information(psi, next_psi)[1] > 0.69
     assert torch.autograd.grad(found.sum(), psi)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_weights_are_matched_to_the_states_by_name(counts):
+    frame = pd.DataFrame([[0.1, 0.9], [0.5, 0.5]], ["work", "idle"], ["idle", "work"])
+
+    loss = losses.ChainLoss(frame, pd.Series({"idle": 1, "work": 3}), counts=counts)
+
+    assert loss.weights.tolist() == [0.75, 0.25]

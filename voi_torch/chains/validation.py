@@ -92,11 +92,6 @@ def read_transitions(transitions: Any) -> tuple[Rows, torch.Size]:
     return read_chain(transitions)[:2]
 
 
-def read_counts(counts: Any) -> tuple[Rows, torch.Size]:
-    """Return what ``read_links`` does, without the names."""
-    return read_links(counts)[:2]
-
-
 def state_names(transitions: Any) -> States:
     """Return the states in the order that results list them: ``range(n)`` for a plain matrix."""
     return _read(unwrap(transitions), "The matrix")[0].states
