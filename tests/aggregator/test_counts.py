@@ -61,6 +61,13 @@ def test_blocks_that_outlast_the_lag_are_found():
     assert oracle.ari(truth, aggregate(counts, counts=True).labels) == 1
 
 
+@pytest.mark.parametrize("m", [2, None])
+@pytest.mark.parametrize("walk", [[5, 7, 200], [255, 191, 153], [3, 3, 9], [0, 299]])
+def test_a_count_or_two_among_many_states_give_a_result(walk, m):
+    result = aggregate(chains.count_transitions(walk, 300), m, counts=True)
+    assert 1 <= result.n_groups <= (m or 1)
+
+
 def test_a_given_count_is_used_even_on_noise():
     assert aggregate(cases.blocks(500, 1, seed=0).joint, 6, counts=True).n_groups == 6
 

@@ -11,6 +11,7 @@ from voi_torch.solver.spectral import (
     cluster_directions,
     filter_spectrum,
     leading_spectrum,
+    principal_axes,
 )
 from voi_torch.solver.terms import KLTerm, floored
 from voi_torch.solver.updates import normalised_exp_
@@ -97,7 +98,7 @@ def _cluster_both_sides(vectors: Tensor, right: Tensor, trust: Tensor, m: int, s
     scale *= trust.repeat(1, 2).unsqueeze(1)
     sample *= scale
     # What the two sides share comes first, and picks the seeds.
-    axes = torch.linalg.eigh(torch.bmm(sample.mT, sample)).eigenvectors.flip(-1)
+    axes = principal_axes(torch.bmm(sample.mT, sample))[1]
     ones = torch.ones_like(sample[..., 0])
     labels = cluster_directions(torch.bmm(sample, axes), ones / len(chosen), m, n_steps=2)
     # As in cluster_directions, a constant coordinate lets a large block lie near the origin.

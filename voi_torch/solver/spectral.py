@@ -104,6 +104,14 @@ def cluster_directions(points: Tensor, weights: Tensor, n_groups: int, n_steps: 
     return harden(Problem(weights, [SquaredTerm(points)]), labels, n_groups, n_steps)
 
 
+def principal_axes(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the eigenvalues and eigenvectors of ``[B, k, k]``, largest first."""
+    # In a matrix of low rank the rest decays towards underflow, where LAPACK fails to converge.
+    least = gram.abs().amax((1, 2), keepdim=True) * torch.finfo(gram.dtype).eps ** 2
+    values, vectors = torch.linalg.eigh(gram.where(gram.abs() > least, 0))
+    return values.flip(-1).clamp_(min=0), vectors.flip(-1)
+
+
 def _rayleigh_ritz(
     respond: Callable[[Tensor], Tensor], weights: Tensor, vectors: Tensor
 ) -> Spectrum:
@@ -118,7 +126,6 @@ def _rayleigh_ritz(
     whitener = torch.linalg.solve_triangular(factor.mT, identity, upper=True)
     shift = torch.bmm(shift, whitener.to(vectors.dtype).nan_to_num_(0, 0, 0))
     image = respond(shift)
-    values, rotation = torch.linalg.eigh(torch.bmm(image.mT, shift))
-    values = values.flip(-1).clamp_(min=0)
+    values, rotation = principal_axes(torch.bmm(image.mT, shift))
     scale = floored(values.maximum(1e-4 * values[:, :1])).unsqueeze(1)
-    return Spectrum(values, torch.bmm(image, rotation.flip(-1) / scale))
+    return Spectrum(values, torch.bmm(image, rotation / scale))
