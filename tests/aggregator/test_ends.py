@@ -35,11 +35,18 @@ def test_the_ends_of_journeys_stay_apart_and_absorb(device, options):
 
 
 @pytest.mark.parametrize(
-    ("m", "labels"),
-    [(1, [0] * 6), (2, [0, 0, 0, 0, 1, 1]), (3, [0, 0, 0, 0, 1, 2]), (6, [0, 1, 2, 3, 4, 5])],
+    ("m", "labels"), [(1, [0] * 6), (3, [0, 0, 1, 1, 2, 2]), (6, [0, 1, 2, 3, 4, 5])]
 )
 def test_ends_share_a_group_only_when_groups_run_out(m, labels):
     assert aggregate(COUNTS, m, counts=True).labels.tolist() == labels
+
+
+def test_ends_take_no_group_that_the_other_states_need():
+    result = aggregate(COUNTS, 2, counts=True)
+
+    assert result.labels.tolist() == [0, 0, 1, 1, 0, 1]
+    np.testing.assert_allclose(result.theta[0], [0.25, 0.25, 0, 0, 0.5, 0])
+    assert torch.equal(evaluate_partition(COUNTS, result.labels, counts=True).theta, result.theta)
 
 
 def test_the_heaviest_of_too_many_ends_keep_their_own_groups():
@@ -49,13 +56,23 @@ def test_the_heaviest_of_too_many_ends_keep_their_own_groups():
     assert aggregate(counts, 4, counts=True).labels.tolist() == [0, 1, 2, 1, 3, 1, 1]
 
 
-def test_a_state_that_mostly_leads_to_an_end_does_not_join_it():
-    P = [[0.1, 0.8, 0.1, 0], [0.8, 0.1, 0.1, 0], [0.01, 0, 0, 0.99], [0, 0, 0, 1]]
-    frame = pd.DataFrame(P[:3], list("abc"), [*"abc", "end"])
+def test_a_state_that_mostly_leads_to_an_end_joins_it_only_for_the_least_distortion():
+    P = np.array([[0.1, 0.8, 0.1, 0], [0.8, 0.1, 0.1, 0], [0.01, 0, 0, 0.99], [0, 0, 0, 1]])
+    frame = pd.DataFrame(100 * P[:3], list("abc"), [*"abc", "end"])
 
-    assert aggregate(P, 2).labels.tolist() == [0, 0, 0, 1]
-    assert aggregate(frame, 2).members(1) == ["end"]
-    assert aggregate(P, 2, exact=True).labels.tolist() == [0, 0, 1, 1]
+    assert aggregate(frame, 2, counts=True).members(1) == ["end"]
+    assert aggregate(P, 2).labels.tolist() == [0, 0, 1, 1]
+
+
+def test_a_network_in_which_some_only_receive_has_no_ends():
+    rng = np.random.default_rng(0)
+    sending, receiving = rng.lognormal(0, 2, 300), rng.lognormal(0, 0.5, 300)
+    links = 1.0 * (rng.random((300, 300)) < 0.03 * sending[:, None] * receiving)
+    assert links.sum(0)[links.sum(1) == 0].max() > 30
+
+    weights = aggregate(links, 8, counts=True).weights
+
+    np.testing.assert_allclose(weights, links.sum(1) / links.sum())
 
 
 @pytest.mark.parametrize("given", [True, False])
@@ -76,12 +93,11 @@ def test_blocks_and_ends_are_found_from_few_or_many_journeys(n, m, k, size, padd
 
 @pytest.mark.parametrize("m", [5, None])
 def test_members_of_a_batch_have_their_own_ends(m):
-    batch = np.stack(
-        [shop(30 - k, 2, k, seed=k)[0] for k in (3, 1)] + [oracle.random_chain(30, 0)[0]]
-    )
+    matrices = [shop(30 - k, 2, k, seed=k)[0] for k in (3, 1)] + [oracle.random_chain(30, 0)[0]]
+    batch = (5000 * np.stack(matrices)).round()
 
-    for P, labels in zip(batch, aggregate(batch, m).labels, strict=True):
-        assert torch.equal(aggregate(P, m).labels, labels)
+    for counts, labels in zip(batch, aggregate(batch, m, counts=True).labels, strict=True):
+        assert torch.equal(aggregate(counts, m, counts=True).labels, labels)
 
 
 def test_given_partitions_and_refits_have_absorbing_ends_too():

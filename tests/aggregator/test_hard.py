@@ -20,8 +20,7 @@ def test_small_chains_reach_the_brute_force_optimum(n, m, seed, zeros):
     best = min(
         oracle.distortion(matrix, weights, oracle.one_hot(z)) for z in oracle.partitions(n, m)
     )
-    # By default, ends and chains that mostly stay put are grouped by more than their distortion.
-    result = aggregate(matrix, m, weights=weights, exact=matrix.diagonal().max() > 0.5)
+    result = aggregate(matrix, m, weights=weights)
     assert oracle.distortion(matrix, weights, result.psi.numpy()) == pytest.approx(best, abs=1e-12)
     assert float(result.distortion) == pytest.approx(best, abs=1e-12)
 

@@ -21,43 +21,44 @@ def migration(seed):
 
 @pytest.mark.parametrize("m", [4, None])
 @pytest.mark.parametrize("seed", [0, 2])
-def test_a_chain_that_stays_put_is_grouped_by_its_moves(m, seed, device):
+def test_a_chain_that_stays_put_can_be_grouped_by_its_moves(m, seed, device):
     P, areas, people = migration(seed)
     counts = np.random.default_rng(seed).poisson(10**5 * people[:, None] * P)
 
     results = (
-        aggregate(torch.tensor(P, device=device), m),
-        aggregate(sp.csr_array(counts), m, counts=True),
+        aggregate(torch.tensor(P, device=device), m, by_moves=True),
+        aggregate(sp.csr_array(counts), m, counts=True, by_moves=True),
     )
 
     for result in results:
         assert oracle.ari(areas, result.labels.cpu()) == 1
-        assert result.by_moves and "by_moves=True" in repr(result)
+        assert repr(result).endswith(", by_moves=True)")
     np.testing.assert_allclose(results[0].phi.cpu(), evaluate_partition(P, areas).phi)
 
 
-def test_the_rows_decide_on_request_and_for_other_chains():
+def test_by_default_the_rows_decide_and_the_result_names_the_other_call():
     P, areas, _ = migration(0)
-    by_rows = aggregate(P, 4, by_moves=False)
+    by_rows = aggregate(P, 4)
 
     batch = aggregate(np.stack([P, lazy(P - np.diag(P.diagonal()), 0.1)]), 4)
 
-    assert not by_rows.by_moves and by_rows.distortion < batch.distortion[0]
-    assert batch.by_moves.tolist() == [True, False]
-    assert batch.labels.tolist() == [areas.tolist()] * 2
+    assert by_rows.distortion < evaluate_partition(P, areas).distortion
+    assert "equally far apart, so try by_moves=True" in repr(by_rows)
+    assert batch.stays_put.tolist() == [True, False]
+    assert "by_moves" not in repr(aggregate([SquaredTerm([[0.0], [1.0]])]))
 
 
 def test_neighbours_on_a_path_stay_together():
     P = lazy(np.eye(12, k=1) + np.eye(12, k=-1))
 
-    assert aggregate(P, 3).labels.tolist() == [0] * 4 + [1] * 4 + [2] * 4
+    assert aggregate(P, 3, by_moves=True).labels.tolist() == [0] * 4 + [1] * 4 + [2] * 4
 
 
 def test_states_that_all_move_alike_are_one_group_unless_more_are_asked_for():
     P = lazy(np.ones((40, 40)))
 
-    assert aggregate(P).n_groups == 1
-    assert [int(aggregate(P, m).n_groups) for m in (5, 40)] == [5, 40]
+    assert aggregate(P, by_moves=True).n_groups == 1
+    assert [int(aggregate(P, m, by_moves=True).n_groups) for m in (5, 40)] == [5, 40]
 
 
 def test_a_few_lasting_states_are_not_merged_for_want_of_moves():
@@ -71,8 +72,9 @@ def test_ratings_that_rarely_change_keep_default_apart():
     moves[2, 3] = moves[3, 2] = 0.1
     P = lazy(moves)
     P[6] = np.eye(7)[6]
+    counts = 10**5 * P
 
-    assert aggregate(P, 3).labels.tolist() == [0, 0, 0, 1, 1, 1, 2]
+    assert aggregate(counts, 3, counts=True, by_moves=True).labels.tolist() == [0, 0, 0, 1, 1, 1, 2]
 
 
 def test_moves_need_a_chain_and_a_hard_partition():

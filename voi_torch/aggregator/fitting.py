@@ -38,7 +38,7 @@ def aggregate(
     max_information: float | None = None,
     weights: Any = None,
     counts: bool = False,
-    by_moves: bool | None = None,
+    by_moves: bool = False,
     max_groups: int | None = None,
     start: Any = None,
     inertia: float | None = None,
@@ -52,8 +52,8 @@ def aggregate(
 ) -> Aggregation:
     """Group the states of a Markov chain so that the groups say most about the next state.
 
-    With no settings, the number of groups is chosen and the partition is hard. A hard partition
-    keeps the ends of journeys, which are reached and never left, in groups of their own.
+    With no settings, the number of groups is chosen and the partition is hard. For counts, a hard
+    partition keeps the ends of journeys, often reached and never left, in groups of their own.
 
     Args:
         transitions: A row-stochastic ``[..., n, n]`` tensor, array or nested list, or one SciPy or
@@ -68,8 +68,8 @@ def aggregate(
         weights: One per state. The default is the stationary distribution for an irreducible chain
             (see ``chains.weights``), and each row's share for counts. With terms, all are equal.
         counts: The matrix holds observed counts. The fit then ignores their sampling noise.
-        by_moves: Whether a hard partition compares states by where they move, however long they
-            stay. By default it does if the chain mostly stays put, unless ``exact`` is set.
+        by_moves: Compare the states by where they move, however long they stay. The partition is
+            hard, and need not have the least distortion.
         max_groups: The most groups that may be chosen; 256 by default.
         start: An earlier ``Aggregation``, or labels, to continue from.
         inertia: With ``n_groups``, only update ``start``: a state moves if that lowers its
@@ -137,11 +137,10 @@ def solve(given: Input, options: Options, start: Tensor | None) -> Aggregation:
         return _solve_soft(given, options, capacity, start)
     if start is not None and start.ndim == 3:
         start = start.argmax(-1)
-    labels, clear, by_moves = solve_hard(given, options, capacity, start)
+    labels, clear = solve_hard(given, options, capacity, start)
     labels = _numbered(given.problem, labels, start)
-    return _hard_result(
-        given, labels, _clear_knee=None if options.n_groups else clear, _by_moves=by_moves
-    )
+    knee = None if options.n_groups else clear
+    return _hard_result(given, labels, _clear_knee=knee, _by_moves=options.by_moves)
 
 
 def step_once(given: Input, psi: Tensor, beta: float) -> Aggregation:
@@ -218,6 +217,10 @@ def _soft_result(
 
 
 def _hard_result(given: Input, labels: Tensor, **others: Any) -> Aggregation:
+    if given.ends is not None:
+        # An end that shares a group with ordinary states must not blur what that group predicts.
+        ordinary = group_totals(given.problem.weights * ~given.ends, labels, int(labels.max()) + 1)
+        given = given.reopen(ordinary.gather(1, labels) > 0)
     beta = torch.full_like(given.problem.weights[:, 0], torch.inf)
     return _result(given, labels, beta, beta > 0, **others)
 

@@ -1,72 +1,44 @@
 """Hard partitions of a checked input: what to compare the states by, and which search to run."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from voi_torch.aggregator.inputs import Input
 from voi_torch.aggregator.options import Options
-from voi_torch.chains.staying import cap_stays, mostly_stay
+from voi_torch.chains.staying import cap_stays
 from voi_torch.solver.choice import Choice, choose_partition
 from voi_torch.solver.counts import count_problem, partition_counts
 from voi_torch.solver.ends import Ends
 from voi_torch.solver.problem import Problem
-from voi_torch.solver.search import ENUMERATE_UP_TO, exact_partition, partition
+from voi_torch.solver.search import exact_partition, partition
 from voi_torch.solver.terms import floored
 from voi_torch.solver.tracking import track
 
 
-class Found(NamedTuple):
-    labels: Tensor
-    """``[B, n]``."""
-    clear: Tensor
-    """Whether a chosen count sits at a clear knee, ``[B]``."""
-    by_moves: Tensor
-    """Whether the states were compared by their moves, ``[B]``."""
-
-
-def solve_hard(given: Input, options: Options, capacity: int, start: Tensor | None) -> Found:
-    """Group the states by their rows or, if the chain mostly stays put, by their moves."""
-    weights = given.problem.weights
-    by_moves = torch.full_like(weights[:, 0], bool(options.by_moves), dtype=torch.bool)
+def solve_hard(given: Input, options: Options, capacity: int, start: Tensor | None) -> Choice:
+    """Group the states by their rows, or by their moves if that was asked for."""
     if options.by_moves and not given.is_chain:
         raise ValueError("A list of terms has no moves. Leave out by_moves.")
-    if options.exact:  # The least distortion of all, with no regard to ends.
-        given = given._replace(ends=None)
-    elif options.by_moves is None and given.is_chain:
-        by_moves = mostly_stay(given.problem.terms[0].rows)
-    found = _search(given, options, capacity, start, by_moves)
-    if options.by_moves is None and not options.n_groups and weights.shape[1] <= ENUMERATE_UP_TO:
-        # A few states have too few moves to show that they are all alike.
-        ordinary = found.labels.where(~_ends(given, capacity), 0)
-        shown = by_moves & found.clear & ordinary.any(1)
-        if (shown != by_moves).any():
-            return _search(given, options, capacity, start, shown)
-    return found
-
-
-def _search(
-    given: Input, options: Options, capacity: int, start: Tensor | None, by_moves: Tensor
-) -> Found:
-    """Search together the members of the batch that need the same treatment."""
-    kinds = 2 * _ends(given, capacity).sum(1) + by_moves
-    labels = torch.zeros_like(given.problem.weights, dtype=torch.int64)
-    found = Found(labels, torch.zeros_like(by_moves), by_moves)
-    for kind in kinds.unique().tolist():
-        members = (kinds == kind).nonzero().squeeze(1)
-        search = _search_moves if kind % 2 else search_rows
-        first = None if start is None else start[members]
-        choice = search(given.select(members), options, capacity, first)
-        found.labels[members], found.clear[members] = choice
-    return found
+    search = _search_moves if options.by_moves else search_rows
+    if given.ends is None or given.problem.batch == 1:
+        return search(given, options, capacity, start)
+    # Each member has its own number of groups to spare for its ends.
+    found = [
+        search(given.select(member), options, capacity, None if start is None else start[member])
+        for member in torch.arange(len(given.ends), device=given.ends.device).unsqueeze(1)
+    ]
+    return Choice(*map(torch.cat, zip(*found, strict=True)))
 
 
 def search_rows(given: Input, options: Options, capacity: int, start: Tensor | None) -> Choice:
-    """Group the states by their whole rows. Every member has equally many ends."""
+    """Group the states by their whole rows. An input with ends is a single chain."""
     seed, effort, rule = options.seed, options.effort, options.rule
-    ends = Ends(given.problem, _ends(given, capacity), capacity, fill=bool(options.n_groups))
+    budget = _ordinary_budget(given, options, capacity)
+    if budget == capacity and given.ends is not None:
+        given = given.reopen(given.ends)._replace(ends=None)
+    ends = Ends(given.problem, given.ends, capacity, budget)
 
     def fit(problem: Problem, m: int, start: Tensor | None) -> Choice:
         if options.exact:
@@ -82,7 +54,24 @@ def search_rows(given: Input, options: Options, capacity: int, start: Tensor | N
 
     if given.counts is None or options.exact or options.inertia is not None:
         return ends.around(fit, start)
-    return partition_counts(given.counts, ends, seed, effort, start, rule)
+    return partition_counts(given.counts, ends, bool(options.n_groups), seed, effort, start, rule)
+
+
+def _ordinary_budget(given: Input, options: Options, capacity: int) -> int:
+    """Return the most groups for the states that are not ends. The ends get the rest, if any."""
+    if given.ends is None or given.counts is None or options.exact or capacity == 1:
+        return capacity
+    n_ends, weighted = int(given.ends.sum()), given.problem.weights > 0
+    if not (n_ends and (weighted & ~given.ends).any()):
+        return capacity
+    if not options.n_groups:
+        return capacity - 1
+    if 2 * n_ends <= capacity:
+        return capacity - n_ends
+    # An end's group predicts nothing, so many ends get only what the other states can spare.
+    roomy = Ends(given.problem, given.ends, capacity + n_ends, capacity)
+    needed = partition_counts(given.counts, roomy, False, options.seed, effort=0).labels
+    return max(capacity - n_ends, int(needed[~given.ends].max()) + 1)
 
 
 def _search_moves(given: Input, options: Options, capacity: int, start: Tensor | None) -> Choice:
@@ -99,11 +88,3 @@ def _search_moves(given: Input, options: Options, capacity: int, start: Tensor |
             given, replace(options, inertia=1e30, exact=False), capacity, choice.labels
         )
     return choice
-
-
-def _ends(given: Input, capacity: int) -> Tensor:
-    """Mark the ends that can be set apart: they, and some other states, have weight."""
-    weighted = given.problem.weights > 0
-    if given.ends is None or capacity == 1:
-        return torch.zeros_like(weighted)
-    return given.ends & weighted & (weighted & ~given.ends).any(1, keepdim=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.aggregator.result import Aggregation
-from voi_torch.chains.ends import close_ends, find_ends
+from voi_torch.chains.ends import find_ends
 from voi_torch.chains.names import States, match, read_labels
 from voi_torch.chains.rows import DenseRows, Rows
 from voi_torch.chains.states import read_states
@@ -25,7 +25,8 @@ class Input(NamedTuple):
     Attributes:
         counts: The matrix, if it holds a chain's counts.
         is_chain: Whether the one term's columns are the states, so that a reduced chain exists.
-        ends: Marks the states where a chain's journeys end, ``[B, n]``.
+        ends: Marks the weighted states where counted journeys end, ``[B, n]``, if there are any.
+        closed: Marks the ends that had no counts, and were made to absorb.
     """
 
     problem: Problem
@@ -34,6 +35,7 @@ class Input(NamedTuple):
     counts: Rows | None = None
     is_chain: bool = True
     ends: Tensor | None = None
+    closed: Tensor | None = None
 
     def select(self, members: Tensor) -> "Input":
         """Return these members of the batch, whose indices are distinct and in order."""
@@ -42,7 +44,17 @@ class Input(NamedTuple):
             batch_shape=members.shape,
             counts=None if self.counts is None else self.counts.select(members),
             ends=None if self.ends is None else self.ends[members],
+            closed=None if self.closed is None else self.closed[members],
         )
+
+    def reopen(self, states: Tensor) -> "Input":
+        """Treat these ends, ``[B, n]``, as gaps in the data: no weight, and no counts."""
+        if self.closed is None or self.counts is None or not (gaps := states & self.closed).any():
+            return self
+        weights = self.problem.weights * ~gaps
+        weights = weights.where(weights.any(1, keepdim=True), self.problem.weights)
+        problem = Problem(weights / weights.sum(1, keepdim=True), self.problem.terms)
+        return self._replace(problem=problem, counts=self.counts.scale_rows((~gaps).to(weights)))
 
 
 def read_input(data: Any, weights: Any, counts: bool, device: torch.device | None = None) -> Input:
@@ -100,9 +112,11 @@ def _read_chain(transitions: Any, weights: Any, counts: bool, device: torch.devi
     if isinstance(rows, DenseRows):
         rows = rows.compact(most_filled=0.05)
     given = None if weights is None else read_weights(weights, rows, batch_shape, states=states)
-    ends = find_ends(rows, counts)
+    ends = closed = None
     if counts:
-        rows = close_ends(rows, ends)
+        if (found := find_ends(rows)).any():
+            ends, closed = found, found & (rows.row_sums() == 0)
+            rows = rows.add_diagonal(rows.transpose().row_sums() * closed)
         problem = count_problem(rows)
         given = problem.weights if given is None else given * (problem.weights > 0)
         terms = problem.terms
@@ -112,8 +126,9 @@ def _read_chain(transitions: Any, weights: Any, counts: bool, device: torch.devi
     given = given.where(given > torch.finfo(given.dtype).tiny ** 0.6, 0)
     if counts and not given.any(1).all():
         raise ValueError("weights lie only on states with no counts. Weight one that was left.")
+    ends = None if ends is None else ends & (given > 0)
     problem = Problem(given / given.sum(1, keepdim=True), terms)
-    return Input(problem, batch_shape, states, rows if counts else None, ends=ends)
+    return Input(problem, batch_shape, states, rows if counts else None, True, ends, closed)
 
 
 def read_partition(partition: Any, given: Input, name: str) -> Tensor:

@@ -29,7 +29,7 @@ class Options:
     seed: int = 0
     inertia: float | None = None
     min_gain: float = 0.0
-    by_moves: bool | None = None
+    by_moves: bool = False
 
     def __post_init__(self) -> None:
         for name in ("n_groups", "max_groups"):

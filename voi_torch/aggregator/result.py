@@ -16,6 +16,7 @@ from voi_torch.chains.relaxation import slowest
 from voi_torch.chains.rows import DenseRows, Rows, membership
 from voi_torch.chains.states import read_count
 from voi_torch.chains.stationary import long_run
+from voi_torch.chains.staying import mostly_stay
 from voi_torch.solver.critical import split_strengths
 from voi_torch.solver.hierarchy import labels_at, level_betas, merge_tree
 from voi_torch.solver.problem import Groups, Problem, group_totals
@@ -69,7 +70,7 @@ class Aggregation:
     _clear_knee: Tensor | None = None
     _trace: Trace | None = None
     _states: States | None = None
-    _by_moves: Tensor | None = None
+    _by_moves: bool = False
 
     @property
     def states(self) -> States:
@@ -141,10 +142,13 @@ class Aggregation:
         return None if self._clear_knee is None else self._shaped(self._clear_knee.clone())
 
     @_derived
-    def by_moves(self) -> Tensor:
-        """Whether the states were grouped by their moves, not by least distortion, ``[...]``."""
+    def stays_put(self) -> Tensor:
+        """Whether most states mostly stay, so that all rows are about equally far apart, ``[...]``.
+
+        The least distortion then says little, and ``by_moves=True`` finds better groups.
+        """
         never = torch.zeros_like(self._converged)
-        return self._shaped(never if self._by_moves is None else self._by_moves.clone())
+        return self._shaped(mostly_stay(self._rows) if self._is_chain else never)
 
     @_derived
     def trace(self) -> Trace | None:
@@ -275,11 +279,14 @@ class Aggregation:
         size = f"n_states={self._problem.n_states}"
         if self._batch_shape:
             return f"Aggregation({size}, batch_shape={tuple(self._batch_shape)})"
-        knee = "" if self.clear_knee is None else f", clear_knee={bool(self.clear_knee)}"
-        knee += ", by_moves=True" if self.by_moves else ""
+        notes = "" if self.clear_knee is None else f", clear_knee={bool(self.clear_knee)}"
+        if self._by_moves:
+            notes += ", by_moves=True"
+        elif self.stays_put:
+            notes += ", stays_put=True: rows are about equally far apart, so try by_moves=True"
         return (
             f"Aggregation({size}, n_groups={self.n_groups}, beta={self.beta:g}, "
-            f"distortion={self.distortion:.4g}, fraction_kept={self.fraction_kept:.3g}{knee})"
+            f"distortion={self.distortion:.4g}, fraction_kept={self.fraction_kept:.3g}{notes})"
         )
 
     @property

@@ -108,7 +108,7 @@ def _tally(spans: list[tuple[np.ndarray, int]], n: int, sparse: bool) -> Tensor:
 def _count_windows(parts: list[np.ndarray], n: int, lag: int, sparse: bool) -> Tensor:
     """Count all the windows, and scale them to the number that fit without overlap."""
     steps = _tally([(part, 1) for part in parts], n, sparse=True)
-    ends = find_ends(read_table(steps, "The counts")[0], counted=True)[0].numpy()
+    ends = find_ends(read_table(steps, "The counts")[0])[0].numpy()
     spans = [span for part in parts for span in _stay_at_ends(part, lag, ends)]
     counts = _tally(spans, n, sparse).double()
     disjoint = [(part[..., ::width], 1) for part, width in spans]

@@ -15,29 +15,21 @@ def are_shares(counts: Rows) -> Tensor:
     return small & (counts.sum_rows(counts.values.frac()).sum(1) > 0) if small.any() else small
 
 
-def find_ends(rows: Rows, counted: bool) -> Tensor:
-    """Mark the states that are reached from others and never left, ``[B, n]``.
+def find_ends(counts: Rows) -> Tensor:
+    """Mark the states that are never left, though reached too often for chance, ``[B, n]``.
 
-    In counts that can be chance, since a journey's record may stop anywhere. Such stops show as
-    states with more arrivals than departures, whose share is a cautious estimate of the chance of a
-    stop. An end was reached too often for every one of its visits to be a stop.
+    A journey's record may stop anywhere, and links need not be returned. Both show as states with
+    more arrivals than departures. An end stands out even from the state that is left most rarely.
     """
-    stuck = rows.diagonal() >= rows.row_sums()
+    stuck = counts.diagonal() >= counts.row_sums()
     if not stuck.any():
         return stuck
-    moves = rows.cap_diagonal(torch.zeros_like(stuck, dtype=rows.dtype))
+    moves = counts.cap_diagonal(torch.zeros_like(stuck, dtype=counts.dtype))
     departures, arrivals = moves.row_sums(), moves.transpose().row_sums()
-    reached = arrivals > 0
-    ends = reached & (departures == 0)
-    if not counted:
-        return ends
+    reached, left = arrivals > 0, departures > 0
     n_reached = reached.sum(1, keepdim=True)
     # A journey has at least two states, so at most half of all visits are last ones.
     stop = ((arrivals > departures).sum(1, keepdim=True) / n_reached).clamp_(max=0.5)
-    return ends & ((n_reached * stop**arrivals < _FALSE_ENDS) | are_shares(rows).unsqueeze(1))
-
-
-def close_ends(counts: Rows, ends: Tensor) -> Rows:
-    """Let each end that has no counts of its own stay put once for every arrival."""
-    bare = ends & (counts.row_sums() == 0)
-    return counts.add_diagonal(counts.transpose().row_sums() * bare) if bare.any() else counts
+    stop = stop.maximum((1 - departures / arrivals).where(left, 0).amax(1, keepdim=True))
+    often = (n_reached * stop**arrivals < _FALSE_ENDS) | are_shares(counts).unsqueeze(1)
+    return reached & ~left & often

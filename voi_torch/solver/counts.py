@@ -27,6 +27,7 @@ def count_problem(counts: Rows) -> Problem:
 def partition_counts(
     counts: Rows,
     ends: Ends,
+    fill: bool,
     seed: int,
     effort: float,
     start: Tensor | None = None,
@@ -35,13 +36,13 @@ def partition_counts(
     """Fit blocks where counts are scarce and rows where they are plentiful.
 
     In between, or where blocks leave structure unexplained, both are fitted and the partition
-    with the greater evidence wins.
+    with the greater evidence wins. With ``fill`` every group is used, and the count is not chosen.
     """
-    max_groups, n_groups = ends.capacity, ends.capacity if ends.fill else None
+    max_groups, n_groups = ends.capacity, ends.capacity if fill else None
     totals = counts.row_sums() * ~ends.marked
     # Shares have no noise to allow for.
     n_samples, n_seen = totals.sum(1).where(~are_shares(counts), torch.inf), (totals > 0).sum(1)
-    plenty = n_samples >= _PLENTY * n_seen * (ends.budget if ends.fill else 8)
+    plenty = n_samples >= _PLENTY * n_seen * (ends.budget if fill else 8)
     plenty |= counts.shape[1] <= ENUMERATE_UP_TO or ends.budget == 1 or rule != "knee"
 
     def fit_rows(members: Tensor) -> Choice:

@@ -18,39 +18,39 @@ class Ends:
 
     Args:
         problem: The chain, in which the ends absorb.
-        marked: The ends, ``[B, n]``. Every member has equally many, and all have weight.
+        marked: The ends, ``[1, n]``. A batch has none.
         capacity: The most groups in all.
-        fill: Whether the ordinary states would use every group that they are offered.
+        budget: The most groups for the ordinary states; below ``capacity`` if there are ends.
 
     Attributes:
         others: The problem in which the ends have no weight.
-        budget: The most groups for the ordinary states.
     """
 
-    def __init__(self, problem: Problem, marked: Tensor, capacity: int, fill: bool) -> None:
-        self.marked, self.capacity, self.count = marked, capacity, int(marked[0].sum())
-        self.problem, self.others, self.budget, self.fill = problem, problem, capacity, fill
-        if self.count:
-            weights = problem.weights * ~marked
+    def __init__(self, problem: Problem, marked: Tensor | None, capacity: int, budget: int) -> None:
+        self.problem, self.others, self.capacity, self.budget = problem, problem, capacity, budget
+        self.marked = problem.weights < 0 if marked is None else marked
+        self.exist = marked is not None
+        if self.exist:
+            weights = problem.weights * ~self.marked
             self.others = Problem(weights / weights.sum(1, keepdim=True), problem.terms)
-            spare = capacity - (self.count if fill else 1)
-            self.budget = spare if spare > 0 else capacity - capacity // 2
 
     def select(self, members: Tensor) -> "Ends":
-        return Ends(self.problem.select(members), self.marked[members], self.capacity, self.fill)
+        if len(members) == self.problem.batch:
+            return self
+        return Ends(self.problem.select(members), None, self.capacity, self.budget)
 
     def around(
         self, fit: Callable[[Problem, int, Tensor | None], Choice], start: Tensor | None
     ) -> Choice:
         """Call ``fit(problem, n_groups, start)`` for the ordinary states, and add the ends."""
-        if not self.count:
+        if not self.exist:
             return fit(self.others, self.budget, start)
         found = fit(self.others, self.budget, None if start is None else self._ordinary(start))
         return found._replace(labels=self.attach(found.labels))
 
     def attach(self, labels: Tensor) -> Tensor:
         """Give each end a new group. If those run out, the lightest ends share the last."""
-        if not self.count:
+        if not self.exist:
             return labels
         labels = self._ordinary(labels)
         rank = (self.problem.weights * self.marked).argsort(descending=True, stable=True).argsort()
