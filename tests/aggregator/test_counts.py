@@ -48,7 +48,7 @@ def test_noise_is_never_split(n, per_state):
         assert aggregate(counts, counts=True).n_groups == 1
 
 
-@pytest.mark.parametrize(("steps", "lag"), [(120_000, 400), (20_000, 400), (3000, 400)])
+@pytest.mark.parametrize(("steps", "lag"), [(120_000, 400), (20_000, 400), (3000, 400), (700, 400)])
 @pytest.mark.parametrize("seed", range(2))
 def test_overlapping_windows_are_no_evidence_of_groups(steps, lag, seed):
     walk = chains.sample(0.95 * np.eye(300) + 0.05 / 300, steps, seed=seed)

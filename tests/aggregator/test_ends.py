@@ -24,7 +24,7 @@ def shop(n, m, k, seed):
 
 @pytest.mark.parametrize("options", [{}, {"inertia": 0.0}, {"start": [0, 1, 2, 3, 0, 3]}])
 def test_the_ends_of_journeys_stay_apart_and_absorb(device, options):
-    for counts in (COUNTS, COUNTS.to_sparse(), COUNTS / COUNTS.sum()):
+    for counts in (COUNTS, COUNTS.to_sparse(), COUNTS / 3):
         result = aggregate(counts.to(device), 4, counts=True, **options)
         order = result.labels[[0, 2, 4, 5]]
 
@@ -64,13 +64,14 @@ def test_a_state_that_mostly_leads_to_an_end_joins_it_only_for_the_least_distort
     assert aggregate(P, 2).labels.tolist() == [0, 0, 1, 1]
 
 
-def test_a_network_in_which_some_only_receive_has_no_ends():
+@pytest.mark.parametrize("scale", [1e-5, 1, 100])
+def test_a_network_in_which_some_only_receive_has_no_ends(scale):
     rng = np.random.default_rng(0)
     sending, receiving = rng.lognormal(0, 2, 300), rng.lognormal(0, 0.5, 300)
     links = 1.0 * (rng.random((300, 300)) < 0.03 * sending[:, None] * receiving)
     assert links.sum(0)[links.sum(1) == 0].max() > 30
 
-    weights = aggregate(links, 8, counts=True).weights
+    weights = aggregate(scale * links, 8, counts=True).weights
 
     np.testing.assert_allclose(weights, links.sum(1) / links.sum())
 

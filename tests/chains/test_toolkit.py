@@ -148,6 +148,12 @@ def test_overlapping_windows_total_the_number_of_disjoint_ones(lag, sparse):
     np.testing.assert_allclose(counts.to_dense(), expected * disjoint / expected.sum())
 
 
+def test_very_short_data_keep_all_their_windows():
+    counts = chains.count_transitions([0, 1, 2, 3, 4], lag=2)
+
+    np.testing.assert_allclose(counts, np.eye(5, k=2) * 2 / 3)
+
+
 def test_journeys_of_one_window_each_count_in_full():
     assert chains.count_transitions([[0, 1, 1], [1, 0, 0]] * 3, lag=2).tolist() == [[0, 3], [3, 0]]
     assert not chains.count_transitions([0, 1], lag=5, sparse=True).to_dense().any()

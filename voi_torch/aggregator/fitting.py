@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
-from voi_torch.aggregator.hard import search_rows, solve_hard
+from voi_torch.aggregator.hard import solve_hard
 from voi_torch.aggregator.inputs import Input, read_input, read_partition
 from voi_torch.aggregator.options import Options
 from voi_torch.aggregator.result import Aggregation
@@ -191,7 +191,7 @@ def _solve_soft(given: Input, options: Options, capacity: int, start: Tensor | N
 
     warm = start is not None
     if start is None and options.n_groups:
-        start = search_rows(given._replace(ends=None), options, capacity, None).labels
+        start = solve_hard(given._replace(ends=None), options, capacity, None).labels
     if start is None:
         psi = ones.unsqueeze(-1)
     else:

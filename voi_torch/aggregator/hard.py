@@ -12,6 +12,7 @@ from voi_torch.solver.choice import Choice, choose_partition
 from voi_torch.solver.counts import count_problem, partition_counts
 from voi_torch.solver.ends import Ends
 from voi_torch.solver.problem import Problem
+from voi_torch.solver.scale import in_observations
 from voi_torch.solver.search import exact_partition, partition
 from voi_torch.solver.terms import floored
 from voi_torch.solver.tracking import track
@@ -21,7 +22,7 @@ def solve_hard(given: Input, options: Options, capacity: int, start: Tensor | No
     """Group the states by their rows, or by their moves if that was asked for."""
     if options.by_moves and not given.is_chain:
         raise ValueError("A list of terms has no moves. Leave out by_moves.")
-    search = _search_moves if options.by_moves else search_rows
+    search = _search_moves if options.by_moves else _search_rows
     if given.ends is None or given.problem.batch == 1:
         return search(given, options, capacity, start)
     # Each member has its own number of groups to spare for its ends.
@@ -32,7 +33,7 @@ def solve_hard(given: Input, options: Options, capacity: int, start: Tensor | No
     return Choice(*map(torch.cat, zip(*found, strict=True)))
 
 
-def search_rows(given: Input, options: Options, capacity: int, start: Tensor | None) -> Choice:
+def _search_rows(given: Input, options: Options, capacity: int, start: Tensor | None) -> Choice:
     """Group the states by their whole rows. An input with ends is a single chain."""
     seed, effort, rule = options.seed, options.effort, options.rule
     budget = _ordinary_budget(given, options, capacity)
@@ -54,7 +55,9 @@ def search_rows(given: Input, options: Options, capacity: int, start: Tensor | N
 
     if given.counts is None or options.exact or options.inertia is not None:
         return ends.around(fit, start)
-    return partition_counts(given.counts, ends, bool(options.n_groups), seed, effort, start, rule)
+    fill = bool(options.n_groups)
+    counts = in_observations(given.counts, fill)
+    return partition_counts(counts, ends, fill, seed, effort, start, rule)
 
 
 def _ordinary_budget(given: Input, options: Options, capacity: int) -> int:
@@ -70,21 +73,24 @@ def _ordinary_budget(given: Input, options: Options, capacity: int) -> int:
         return capacity - n_ends
     # An end's group predicts nothing, so many ends get only what the other states can spare.
     roomy = Ends(given.problem, given.ends, capacity + n_ends, capacity)
-    needed = partition_counts(given.counts, roomy, False, options.seed, effort=0).labels
+    counts = in_observations(given.counts, fill=False)
+    needed = partition_counts(counts, roomy, False, options.seed, effort=0).labels
     return max(capacity - n_ends, int(needed[~given.ends].max()) + 1)
 
 
 def _search_moves(given: Input, options: Options, capacity: int, start: Tensor | None) -> Choice:
     """Group the states by where they move, each weighted by how often it does."""
-    whole = given.counts or given.problem.terms[0].rows
+    whole = given.problem.terms[0].rows
+    if given.counts is not None:  # Without their stays, shares would no longer sum to 1.
+        whole = in_observations(given.counts, fill=False)
     moves = cap_stays(whole)
     weights = given.problem.weights * moves.row_sums() / floored(whole.row_sums())
     problem = Problem(weights / weights.sum(1, keepdim=True), count_problem(moves).terms)
     moving = given._replace(problem=problem, counts=given.counts and moves)
-    choice = search_rows(moving, options, capacity, start)
+    choice = _search_rows(moving, options, capacity, start)
     if options.n_groups and options.inertia is None and choice.labels.amax(1).min() < capacity - 1:
         # The groups that the moves leave free go to the best splits of the rows. No state moves.
-        return search_rows(
+        return _search_rows(
             given, replace(options, inertia=1e30, exact=False), capacity, choice.labels
         )
     return choice

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
-from voi_torch.chains.ends import are_shares, find_ends
+from voi_torch.chains.ends import find_ends
 from voi_torch.chains.journeys import number_journeys, split_journeys
 from voi_torch.chains.names import read_names
 from voi_torch.chains.states import read_count
@@ -111,13 +111,11 @@ def _count_windows(parts: list[np.ndarray], n: int, lag: int, sparse: bool) -> T
     ends = find_ends(read_table(steps, "The counts")[0])[0].numpy()
     spans = [span for part in parts for span in _stay_at_ends(part, lag, ends)]
     counts = _tally(spans, n, sparse).double()
-    disjoint = [(part[..., ::width], 1) for part, width in spans]
-    n_disjoint = sum(part[..., 1:].size for part, _ in disjoint)
+    n_disjoint = sum(part[..., width::width].size for part, width in spans)
     entries = counts.values() if sparse else counts
-    entries *= n_disjoint / max(float(entries.sum()), 1)
-    if are_shares(read_table(counts, "The counts")[0]):
-        # With no more than one count a state, fractions would be read as exact probabilities.
-        return _tally(disjoint, n, sparse).double()
+    if (n_windows := float(entries.sum())) > 1:
+        # A table that sums to 1 would be read as exact probabilities.
+        entries *= max(n_disjoint, 2) / n_windows
     return counts
 
 

@@ -9,12 +9,6 @@ from voi_torch.chains.rows import Rows
 _FALSE_ENDS = 0.01
 
 
-def are_shares(counts: Rows) -> Tensor:
-    """Say whether the rows are fractions that add up to at most 1, and so exact, ``[B]``."""
-    small = counts.row_sums().amax(1) < 1.05
-    return small & (counts.sum_rows(counts.values.frac()).sum(1) > 0) if small.any() else small
-
-
 def find_ends(counts: Rows) -> Tensor:
     """Mark the states that are never left, though reached too often for chance, ``[B, n]``.
 
@@ -30,6 +24,11 @@ def find_ends(counts: Rows) -> Tensor:
     n_reached = reached.sum(1, keepdim=True)
     # A journey has at least two states, so at most half of all visits are last ones.
     stop = ((arrivals > departures).sum(1, keepdim=True) / n_reached).clamp_(max=0.5)
-    stop = stop.maximum((1 - departures / arrivals).where(left, 0).amax(1, keepdim=True))
-    often = (n_reached * stop**arrivals < _FALSE_ENDS) | are_shares(counts).unsqueeze(1)
-    return reached & ~left & often
+    ends = reached & ~left & (n_reached * stop**arrivals < _FALSE_ENDS)
+    if not ends.any():
+        return ends
+    rarest = (1 - departures / arrivals).where(left, 0).amax(1, keepdim=True).clamp_(min=0)
+    # Heavier links are no better proof that a state which only receives is special.
+    unit = counts.smallest().clamp_(min=1)
+    unit = unit.where(counts.are_multiples(unit), 1).unsqueeze(1)
+    return ends & (n_reached * rarest ** (arrivals / unit) < _FALSE_ENDS)

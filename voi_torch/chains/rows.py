@@ -68,6 +68,10 @@ class Rows(ABC):
         """Return each column's largest entry, ``[B, c]``, with the rows scaled by ``weights``."""
 
     @abstractmethod
+    def smallest(self) -> Tensor:
+        """Return each member's smallest positive entry, ``[B]``."""
+
+    @abstractmethod
     def to_sparse(self) -> SparseRows:
         """Return the same matrices without their zeros."""
 
@@ -116,6 +120,14 @@ class Rows(ABC):
     def scale_rows(self, scale: Tensor) -> Self:
         out = None if scale.requires_grad else _roomy_like(self.values, self.dtype)
         return self.with_values(torch.mul(self.values, self.by_row(scale), out=out))
+
+    def are_multiples(self, unit: Tensor) -> Tensor:
+        """Say whether each member holds only whole multiples of its ``unit``, ``[B]``."""
+        ratios = self.scale_rows(unit.reciprocal().unsqueeze(1).expand(self.shape[:2])).values
+        # Beside a tiny unit, anything is a multiple to within rounding.
+        telling = self.sum_rows(ratios).sum(1) < 1e4 * self.n_entries
+        errors = torch.threshold_(ratios.add_(0.01).frac_(), 0.02, 0)
+        return telling & (self.sum_rows(errors).sum(1) == 0)
 
     def add_diagonal(self, amounts: Tensor) -> Self:
         return self.add_entries(
@@ -174,6 +186,10 @@ class DenseRows(Rows):
         step = max(2**18 // (self.shape[0] * self.shape[2]), -(-self.shape[1] // 16))
         parts = zip(self.values.split(step, 1), self.by_row(weights).split(step, 1), strict=True)
         return reduce(torch.maximum, ((rows * scale).amax(1) for rows, scale in parts))
+
+    def smallest(self) -> Tensor:
+        parts = self.values.split(max(1, 2**16 // (self.shape[0] * self.shape[2])), 1)
+        return reduce(torch.minimum, (torch.threshold(x, 0, torch.inf).amin((1, 2)) for x in parts))
 
     def group_sums(self, labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
         return self.rmatmul(membership(labels, weights, n_groups))
@@ -295,6 +311,10 @@ class SparseRows(Rows):
             entries, "max", offsets=flipped.indptr, unsafe=True, initial=0
         )
         return maxima.view(flipped.shape[:2])
+
+    def smallest(self) -> Tensor:
+        members = self.values.tensor_split(self.indptr[:: self.shape[1]].tolist()[1:-1])
+        return torch.stack([x.amin() if x.amin() > 0 else x[x > 0].amin() for x in members])
 
     def to_sparse(self) -> SparseRows:
         return self

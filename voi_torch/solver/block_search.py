@@ -97,11 +97,16 @@ def _fit_links(
     return choice, doubtful
 
 
-def _explained(links: Rows, labels: Tensor) -> Tensor:
-    """Return the sum of the reduced chain's σ², ``[B]``."""
+def block_table(links: Rows, labels: Tensor) -> Tensor:
+    """Return the counts from each block to each, ``[B, m, m]``."""
     ones = torch.ones_like(labels, dtype=links.dtype)
     hard = membership(labels, ones, int(labels.max()) + 1)
-    table = torch.bmm(hard.mT, links.matmul(hard))
+    return torch.bmm(hard.mT, links.matmul(hard))
+
+
+def _explained(links: Rows, labels: Tensor) -> Tensor:
+    """Return the sum of the reduced chain's σ², ``[B]``."""
+    table = block_table(links, labels)
     expected = floored(table.sum(1, keepdim=True) * table.sum(2, keepdim=True))
     return (table.square() / expected).sum((1, 2)) - 1
 

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from voi_torch.chains.ends import are_shares
 from voi_torch.chains.rows import Rows
-from voi_torch.solver.block_search import assign_unvisited, partition_blocks
+from voi_torch.solver.block_search import assign_unvisited, block_table, partition_blocks
 from voi_torch.solver.choice import Choice, Rule, choose_partition
 from voi_torch.solver.ends import Ends
 from voi_torch.solver.problem import Problem, group_totals
@@ -40,12 +39,11 @@ def partition_counts(
     """
     max_groups, n_groups = ends.capacity, ends.capacity if fill else None
     totals = counts.row_sums() * ~ends.marked
-    # Shares have no noise to allow for.
-    n_samples, n_seen = totals.sum(1).where(~are_shares(counts), torch.inf), (totals > 0).sum(1)
+    n_samples, n_seen = totals.sum(1), (totals > 0).sum(1)
     plenty = n_samples >= _PLENTY * n_seen * (ends.budget if fill else 8)
     plenty |= counts.shape[1] <= ENUMERATE_UP_TO or ends.budget == 1 or rule != "knee"
 
-    def fit_rows(members: Tensor) -> Choice:
+    def fit_rows(members: Tensor, start: Tensor | None, effort: float) -> Choice:
         def fit(part: Problem, m: int, first: Tensor | None) -> Choice:
             if n_groups is None:
                 return choose_partition(part, m, seed, effort, rule, n_samples[members])
@@ -56,7 +54,7 @@ def partition_counts(
 
     choice = Choice(torch.zeros_like(totals, dtype=torch.int64), torch.ones_like(plenty))
     if len(members := plenty.nonzero().squeeze(1)):
-        choice = choice.replace(members, fit_rows(members))
+        choice = choice.replace(members, fit_rows(members, start, effort))
     if not len(members := (~plenty).nonzero().squeeze(1)):
         return choice
 
@@ -65,15 +63,72 @@ def partition_counts(
         counts.select(members), n_groups, max_groups, seed, first
     )
     blocks = blocks._replace(labels=ends.select(members).attach(blocks.labels))
-    if len(rivals := doubtful.nonzero().squeeze(1)):
-        rows, part = fit_rows(members[rivals]), links.select(rivals)
-        wins = _evidence(part, rows.labels) >= _evidence(part, blocks.labels[rivals])
-        blocks = blocks.replace(rivals[wins], Choice(*(x[wins] for x in rows)))
-    return choice.replace(members, blocks)
+    choice = choice.replace(members, blocks)
+    trials = [(doubtful, start, effort)]
+    if fill:  # Blocks that only miss some detail are a good start for the rows.
+        trials.append((~doubtful & _misfit(links, blocks.labels), choice.labels, 0))
+    for marked, first, heat in trials:
+        if len(rivals := marked.nonzero().squeeze(1)):
+            rows = fit_rows(members[rivals], first, heat)
+            if torch.equal(rows.labels, blocks.labels[rivals]) and fill:
+                continue
+            part = counts.select(members[rivals]) if fill else links.select(rivals)
+            wins = _rows_win(part, rows.labels, blocks.labels[rivals], fill)
+            choice = choice.replace(members[rivals[wins]], Choice(*(x[wins] for x in rows)))
+    return choice
+
+
+def are_few(totals: Tensor) -> Tensor:
+    """Say whether rows with these totals are so short that noise could fill the whole spectrum."""
+    return totals.sum(1) <= 4 * totals.count_nonzero(1)
+
+
+def _misfit(links: Rows, labels: Tensor) -> Tensor:
+    """Say whether the counts fail to confirm that blocks and noise are all there is, ``[B]``.
+
+    They do if two counts share an entry more or less often than the blocks predict, or if they are
+    too few to tell.
+    """
+
+    def pairs(x: Tensor) -> Tensor:
+        return x * (x - 1)
+
+    def chance(totals: Tensor) -> Tensor:
+        """Return how often two counts of a block belong to the same state, ``[B, m]``."""
+        together = pairs(group_totals(totals, labels, m)).clamp_(min=1)
+        return group_totals(pairs(totals), labels, m) / together
+
+    # The blocks say nothing of self-transitions.
+    m, stays = int(labels.max()) + 1, links.diagonal()
+    totals, arrivals = links.row_sums() - stays, links.transpose().row_sums() - stays
+    table = pairs(block_table(links, labels) - group_totals(stays, labels, m).diag_embed())
+    expected = torch.einsum("bj,bjk,bk->b", chance(totals), table, chance(arrivals))
+    seen = (links.sum_rows(links.values.square()) - stays.square() - totals).sum(1)
+    return are_few(totals) | ((seen - expected).abs() > 4 * (2 * expected.clamp(min=1)).sqrt())
+
+
+def _rows_win(links: Rows, rows: Tensor, blocks: Tensor, fill: bool) -> Tensor:
+    """Say whether the labels fitted to the rows are at least as good as the blocks, ``[B]``."""
+    if not fill:
+        return _evidence(links, rows) + _naming(rows) >= _evidence(links, blocks) + _naming(blocks)
+    # With the count given, what matters is the prediction of new steps. The block of a rarely
+    # reached state was chosen to fit the few steps into it, so those would flatter the blocks.
+    arrivals = links.transpose().row_sums()
+    common = 2 * arrivals * arrivals.count_nonzero(1).unsqueeze(1) >= arrivals.sum(1, keepdim=True)
+    links = links.transpose().scale_rows(common.to(links.dtype)).transpose()
+    return _evidence(links, rows) >= _evidence(links, blocks)
+
+
+def _naming(labels: Tensor) -> Tensor:
+    """Return the log probability of the labels, ``[B]``."""
+    sizes = group_totals(
+        torch.ones_like(labels, dtype=torch.float64), labels, int(labels.max()) + 1
+    )
+    return torch.xlogy(sizes, sizes / labels.shape[1]).sum(1)
 
 
 def _evidence(counts: Rows, labels: Tensor) -> Tensor:
-    """Return the log probability of the counts and the labels, ``[B]``.
+    """Return the log probability of the counts, given the labels, ``[B]``.
 
     Each group's row is Dirichlet around the row that the blocks predict, at the concentration that
     fits best. So blocks need not explain everything, and memorised noise earns nothing.
@@ -101,6 +156,5 @@ def _evidence(counts: Rows, labels: Tensor) -> Tensor:
             (whole.lgamma() - (whole + totals).lgamma()).sum(1).index_add(0, member, cells)
         )
     sizes = group_totals(ones, labels, m)
-    naming = torch.xlogy(sizes, sizes / labels.shape[1]).sum(1)
     rates_price = (sizes > 0).sum(1) * (totals / m).log1p().sum(1) / 2
-    return torch.stack(options).amax(0) + naming - rates_price
+    return torch.stack(options).amax(0) - rates_price
