@@ -1,5 +1,6 @@
 """Generated chains with known groups, and a loader for real ones. State numbers are shuffled."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,12 +36,14 @@ def stationary_joint(transitions: np.ndarray) -> np.ndarray:
     return weights[:, None] * transitions
 
 
-def from_blocks(truth: np.ndarray, targets: list[tuple[np.ndarray, float]], rng: Any) -> Case:
-    """Each row puts a share on each set of targets, Dirichlet(1) within the set."""
+def from_blocks(
+    truth: np.ndarray, targets: list[tuple[np.ndarray, float]], rng: Any, shape: float = 1
+) -> Case:
+    """Each row puts a share on each set of targets, Dirichlet(``shape``) within the set."""
     n = len(truth)
     transitions = np.zeros((n, n))
     for mask, share in targets:
-        part = rng.exponential(size=(n, n)) * mask
+        part = rng.gamma(shape, size=(n, n)) * mask
         transitions += share * part / np.maximum(part.sum(1, keepdims=True), 1e-300)
     transitions /= transitions.sum(1, keepdims=True)
     return Case(stationary_joint(transitions), int(truth.max()) + 1, truth)
@@ -82,6 +85,25 @@ def outliers(n: int, m: int, seed: int) -> Case:
     truth = rng.permutation(np.maximum(np.arange(n) - (n - m), 0))
     own = truth[:, None] == truth
     return from_blocks(truth, [(own, 0.9), (~own, 0.1)], rng)
+
+
+def sized(sizes: Sequence[int], seed: int, coupling: float, shape: float = 5) -> Case:
+    """Blocks of these sizes, each of which is left with a chance of ``coupling``."""
+    rng = np.random.default_rng(seed)
+    truth = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    own = truth[:, None] == truth
+    return from_blocks(truth, [(own, 1 - coupling), (~own, coupling)], rng, shape)
+
+
+def lopsided(n: int, m: int, seed: int) -> Case:
+    """One block, and ``m - 1`` of 3 to 5 states, or of fewer if those would hold most states."""
+    small = np.random.default_rng(seed).integers(3, 6, m - 1).clip(max=max(2, n // (2 * m - 2)))
+    return sized([n - small.sum(), *small], seed, coupling=0.02)
+
+
+def many_small(n: int, m: int, seed: int) -> Case:
+    """Blocks of about 4 states, but at least ``m`` of them and at most 250."""
+    return sized(np.bincount(np.arange(n) % np.clip(n // 4, m, 250)), seed, coupling=0.05)
 
 
 def random_chain(n: int, m: int, seed: int, concentration: float = 1.0) -> Case:

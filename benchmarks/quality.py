@@ -20,6 +20,8 @@ FAMILIES: dict[str, Callable[..., cases.Case]] = {
     "cyclic": cases.cycle,
     "nested": lambda n, m, seed: cases.nested(n, max(4, m + m % 2), seed),
     "outliers": cases.outliers,
+    "one large, the rest small": cases.lopsided,
+    "blocks of about 4": cases.many_small,
 }
 SIZES = ((9, 2), (9, 3), (16, 4), (30, 3), (40, 6), (100, 10), (300, 30), (500, 5), (2000, 20))
 
@@ -27,18 +29,20 @@ SIZES = ((9, 2), (9, 3), (16, 4), (30, 3), (40, 6), (100, 10), (300, 30), (500, 
 def group_counts(seed: int, n_runs: int = 6) -> None:
     sizes = [f"{n:,}/{m}" for n, m in SIZES]
     header(f"Planted partition found with no settings, of {n_runs} runs", "Family", *sizes)
-    total = 0
+    runs = []
     for name, family in FAMILIES.items():
-        right = [
-            sum(_is_found(family(n, m, seed * n_runs + i)) for i in range(n_runs)) for n, m in SIZES
-        ]
-        total += sum(right)
-        row([name, *right])
-    print(f"\nIn all: {total} of {n_runs * len(SIZES) * len(FAMILIES)}.")
+        found = [[_judge(family(n, m, seed * n_runs + i)) for i in range(n_runs)] for n, m in SIZES]
+        runs += [run for size in found for run in size]
+        row([name, *(sum(right for right, _ in size) for size in found)])
+    right, clear = np.array(runs).T
+    print(f"\nIn all: {right.sum()} of {len(runs)}.", end=" ")
+    print(f"Of {clear.sum()} marked clear, {(clear & ~right).sum()} wrong.")
 
 
-def _is_found(case: cases.Case) -> bool:
-    return ari(case.truth, aggregate(case.matrix).labels) == 1
+def _judge(case: cases.Case) -> tuple[bool, bool]:
+    """Say whether the planted partition is found, and whether the result is marked clear."""
+    result = aggregate(case.matrix)
+    return ari(case.truth, result.labels) == 1, bool(result.clear_knee)
 
 
 def recovery(seed: int, n_runs: int = 3) -> None:
@@ -78,6 +82,7 @@ def real_chains(data: Path, n_runs: int = 10) -> None:
         "Distortion",
         f"Information kept over the best peer's, least of {n_runs} seeds",
         "Chosen count",
+        "Worst level of `path` over a direct fit",
     )
     header("Real chains", "Case n/m", *columns)
     for path in sorted(data.glob("*.npz")):
@@ -89,7 +94,11 @@ def real_chains(data: Path, n_runs: int = 10) -> None:
         chosen = fit()
         count = f"{chosen.n_groups}" + ("" if chosen.clear_knee else " (no clear knee)")
         name = f"{path.stem} {len(case.weights):,}/{case.n_groups}"
-        row([name, f"{results[0].distortion:.4f}", f"{least:.2%}", count])
+        nested = min(
+            information_kept(case.joint, level.labels) / float(fit(level.n_groups).information_kept)
+            for level in results[0].path[1:]
+        )
+        row([name, f"{results[0].distortion:.4f}", f"{least:.2%}", count, f"{nested:.1%}"])
 
 
 def main(seed: int = 0, data: Path | None = None) -> None:

@@ -2,6 +2,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 
 from benchmarks import cases
@@ -15,6 +16,8 @@ FAMILIES = [
     cases.cycle,
     cases.nested,
     cases.outliers,
+    cases.lopsided,
+    cases.many_small,
 ]
 
 
@@ -68,3 +71,60 @@ def test_the_noise_in_a_small_block_is_not_taken_for_a_finer_knee():
     noise = np.random.default_rng(0).gamma(10, size=(200, 200))
     inside, outside = (x / x.sum(1, keepdims=True) for x in (noise * same, noise * ~same))
     assert aggregate(0.8 * inside + 0.2 * outside).labels.bincount().tolist() == [24, 176]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("sizes", [(500, 5, 5), (200, 3), (100, 5), (200, 4, 4, 4)])
+def test_small_blocks_beside_a_large_one_are_not_split_into_their_states(sizes, seed):
+    case = cases.sized(sizes, seed, coupling=0.02)
+    assert oracle.ari(case.truth, aggregate(case.matrix).labels) == 1
+
+
+def test_real_blocks_within_a_small_one_are_still_found():
+    rates = np.array([[0.98, 0.01, 0.01], [0.02, 0.88, 0.1], [0.02, 0.1, 0.88]])
+    truth = np.repeat([0, 1, 2], [200, 4, 4])
+    noise = np.random.default_rng(0).gamma(5, size=(208, 208))
+    matrix = rates[truth][:, truth] / np.bincount(truth)[truth] * noise
+    assert oracle.ari(truth, aggregate(matrix / matrix.sum(1, keepdims=True)).labels) == 1
+
+
+@pytest.mark.parametrize(
+    ("m", "size", "per_state", "coupling"), [(100, 4, 20, 0.05), (60, 5, 10, 0)]
+)
+def test_many_small_blocks_are_found_from_few_counts(m, size, per_state, coupling):
+    case = cases.sized([size] * m, seed=0, coupling=0.05)
+    matrix = case.matrix * (coupling > 0 or case.truth[:, None] == case.truth)
+    counts = np.random.default_rng(0).multinomial(per_state, matrix / matrix.sum(1, keepdims=True))
+    assert oracle.ari(case.truth, aggregate(counts, counts=True).labels) == 1
+
+
+def test_more_blocks_than_groups_use_every_group():
+    apart = aggregate(scipy.sparse.block_diag([np.full((3, 3), 1 / 3)] * 300))
+    assert (apart.n_groups, apart.clear_knee) == (256, False)
+    assert (apart.labels.view(300, 3).diff() == 0).all()
+    coupled = aggregate(cases.sized([4] * 70, seed=0, coupling=0.05).matrix, max_groups=32)
+    assert (coupled.n_groups, coupled.clear_knee) == (32, False)
+    assert aggregate(cases.grid(40, 2, seed=0).matrix, max_groups=32).n_groups < 32
+
+
+def airports(seed, n=302):
+    """Routes whose chance and traffic grow with the airports' sizes and fall with distance."""
+    rng = np.random.default_rng(seed)
+    places, sizes = rng.random((n, 2)) * [2, 1], rng.lognormal(0, 1.5, n)
+    pull = np.outer(sizes, sizes) * np.exp(-np.linalg.norm(places[:, None] - places, axis=2) / 0.15)
+    np.fill_diagonal(pull, 0)
+    routes = (rng.random((n, n)) < 0.05 * pull / pull.mean()) | (pull == pull.max(1, keepdims=True))
+    traffic = routes * pull**0.5 + (routes * pull**0.5).T
+    return traffic / traffic.sum(1, keepdims=True)
+
+
+@pytest.mark.parametrize("network", range(3))
+def test_the_chosen_count_does_not_depend_on_the_seed(network):
+    results = [aggregate(airports(network), seed=seed, effort=0) for seed in range(4)]
+    assert len({(int(r.n_groups), bool(r.clear_knee)) for r in results}) == 1
+
+
+@pytest.mark.parametrize("n", [128, 256])
+def test_halving_a_ring_is_no_knee(n):
+    ring = sum(np.roll(np.eye(n), step, 1) for step in (-1, 0, 1)) / 3
+    assert not aggregate(ring, effort=0).clear_knee

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import DenseRows, Rows, membership
-from voi_torch.solver.choice import Choice, find_knee
+from voi_torch.solver.choice import Choice
 from voi_torch.solver.hierarchy import labels_at, merge_tree
+from voi_torch.solver.knee import find_knee, measure_curve
 from voi_torch.solver.mixture import Cuts, Mixture
 from voi_torch.solver.problem import Groups, Problem, group_totals
 from voi_torch.solver.regroup import best_partners, propose_splits, split_directions
@@ -81,8 +82,8 @@ def choose_blocks(links: Rows, labels: Tensor, max_groups: int, seed: int) -> Ch
     next_gain = splits.gain.amax(1, keepdim=True).fmin(price).clamp_(min=1e-6)
     levels = torch.arange(m + 1, device=gains.device)
     gains = torch.nn.functional.pad(gains, (0, 1)).where(levels < used, next_gain)
-    count, clear = find_knee(gains / n, n)
-    count = count.where(clear, used[:, 0]).minimum(used[:, 0])
+    count, sharp, clear = find_knee(measure_curve(mixture.unpriced, labels, slots, gains), n)
+    count = count.where(sharp, used[:, 0]).minimum(used[:, 0])
 
     # Groups that were fitted to noise together can each look worth keeping. The whole must pay too.
     table = groups.sums[0][:, :m].double()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from voi_torch.solver.exact import best_partitions
 from voi_torch.solver.hierarchy import labels_at, level_betas, merge_tree, split_groups
+from voi_torch.solver.knee import CLEAR, FEW, REAL, find_knee, measure_curve
 from voi_torch.solver.moves import Mover, is_stable
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import merge_bounds, propose_splits
@@ -16,12 +17,10 @@ from voi_torch.solver.terms import floored, plogp
 
 Rule = Literal["knee", "finite_sample"]
 
-#: A knee is clear when the last split kept gains this many times as much as the next.
-_CLEAR = 2.0
 #: The curve is always drawn this far.
 _LEVELS = 40
-#: Up to this many states, the curve is drawn to its end.
-_FEW = 60
+#: The count is chosen with this seed, so that it depends on the chain alone.
+COUNT_SEED = 0
 
 
 class Choice(NamedTuple):
@@ -32,37 +31,6 @@ class Choice(NamedTuple):
 
     def replace(self, members: Tensor, other: "Choice") -> "Choice":
         return Choice(*(x.index_copy(0, members, y) for x, y in zip(self, other, strict=True)))
-
-
-def find_knee(gains: Tensor, n_states: int, floor: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Return the finest clear knee, or else the likeliest bend, and whether it is clear.
-
-    Args:
-        gains: Entry ``k - 1`` is the fall in distortion from ``k - 1`` to ``k`` groups, ``[B, K]``.
-        n_states: With few states, chance alone makes bends, and the curve ends at ``n_states``.
-        floor: The gain that sampling noise could give at each level, ``[B, K]``.
-    """
-    levels = torch.arange(1, gains.shape[1] + 1, device=gains.device)
-    real = gains > 1e-12
-    following = gains.roll(-1, 1)
-    if floor is not None:
-        real &= (gains > floor) & (gains.cumsum(1) > floor.cumsum(1) - floor[:, :1])
-        following = following.maximum(floor.roll(-1, 1) / _CLEAR)
-    mean_gain = gains.cumsum(1) / (levels - 1).clamp(min=1)
-    sharpness = gains / floored(following + 2 * n_states**-1.5 * mean_gain)
-    lossless = following <= 1e-12
-    sharpness *= torch.where(lossless, 1, (2 - 2 * levels / n_states).clamp(1e-3, 1))
-    # The last level has nothing to compare with. It is chosen only if no other is real.
-    sharpness[:, -1] = 1e-6
-    sharpness = sharpness.where(real & (levels > 1), 0)
-    best = sharpness.amax(1, keepdim=True)
-    # Beside a very sharp knee, a finer one must be sharper too, or it is the end of some noise.
-    bends = sharpness >= (0.9 * best).minimum(best.clamp(max=1e4).pow(0.6).clamp(min=_CLEAR))
-    if n_states > _FEW:
-        # A long, smooth curve has no bend to speak of: keep the splits that gain above the mean.
-        bends = bends.where(best >= _CLEAR, gains >= mean_gain[:, -1:])
-    count = (levels * (bends & (sharpness > 0))).amax(1)
-    return count.clamp(min=1), (best[:, 0] >= _CLEAR) | (count == 0)
 
 
 def choose_partition(
@@ -83,8 +51,8 @@ def choose_partition(
     if n_samples is not None:
         least_gain += _noise_gain(least_gain + 2 * n) / n_samples
     if n <= ENUMERATE_UP_TO and rule == "knee":
-        return _choose_among_optima(problem, max_groups, seed, least_gain)
-    problem, spectrum = prepare(problem, 16, seed)
+        return _choose_among_optima(problem, max_groups, least_gain)
+    problem, spectrum = prepare(problem, 16, COUNT_SEED)
     n_levels, most = _LEVELS, min(n, max(max_groups + 4, _LEVELS))
     # Look ever further down the spectrum for a gap, while it is still high where it ends.
     for attempt in range(8 if n > 2 * ENUMERATE_UP_TO else 0):
@@ -92,7 +60,7 @@ def choose_partition(
         gap = _last_gap(values)
         if rule == "knee":
             choice = _take_gaps(
-                problem, spectrum, gap.where(gap <= max_groups, 0), least_gain, choice, seed
+                problem, spectrum, gap.where(gap <= max_groups, 0), least_gain, choice
             )
         if choice.clear.all():
             return choice
@@ -100,39 +68,44 @@ def choose_partition(
         if attempt == 0 and (values[:, 0] < 0.25).all():
             spectrum = converge_spectrum(problem, spectrum, max_rounds=2)
         elif values.shape[1] < most and (values[:, -1] > 0.1 * values[:, 0]).any():
-            spectrum = leading_spectrum(problem, min(most, 3 * values.shape[1]), seed)
+            spectrum = leading_spectrum(problem, min(most, 3 * values.shape[1]), COUNT_SEED)
         else:
             break
 
     members = (~choice.clear).nonzero().squeeze(1)
     problem, spectrum = problem.select(members), spectrum.select(members)
     n_samples = None if n_samples is None else n_samples[members]
-    leaves, slots, gains = _draw_curve(problem, spectrum, n_levels, seed)
+    leaves, slots, gains = _draw_curve(problem, spectrum, n_levels, COUNT_SEED)
     if rule == "finite_sample":
         count, clear = _finite_sample_count(problem, leaves, slots), choice.clear[members]
     else:
         floor = None if n_samples is None else _noise_floor(problem, leaves, slots, n_samples)
-        count, clear = find_knee(gains, n, floor)
-        count = count.where(clear | ~_looks_random(problem, spectrum), 1)
+        count, sharp, clear = find_knee(measure_curve(problem, leaves, slots, gains), n, floor)
+        count = count.where(sharp | ~_looks_random(problem, spectrum), 1)
+        count = count.where(sharp | ~_overflows(problem, spectrum, max_groups), max_groups)
     clear, count = clear & (count <= max_groups), count.clamp(max=max_groups)
 
-    labels = labels_at(leaves, slots, count)
+    labels = labels_at(leaves, slots, count.clamp(max=slots.shape[1]))
     for m in count.unique().tolist():
         same = (count == m).nonzero().squeeze(1)
-        labels[same] = partition(problem.select(same), m, seed, labels[same], effort)
+        # Past the end of the curve lie more blocks than groups, and any union of them will do.
+        start, heat = (labels[same], effort) if m <= slots.shape[1] else (None, 0)
+        labels[same] = partition(problem.select(same), m, seed, start, heat)
     return choice.replace(members, Choice(labels, clear))
 
 
-def _choose_among_optima(
-    problem: Problem, max_groups: int, seed: int, least_gain: Tensor
-) -> Choice:
+def _choose_among_optima(problem: Problem, max_groups: int, least_gain: Tensor) -> Choice:
     """Find the knee on the curve of the enumerated optima."""
     n = problem.n_states
     labels, scores = best_partitions(problem, n)
     gains = scores.diff(prepend=scores[:, :1])
-    count, clear = find_knee(gains, n, least_gain.unsqueeze(1).expand_as(gains))
-    if not clear.all():
-        count = count.where(clear | ~_looks_random(problem, leading_spectrum(problem, n, seed)), 1)
+    states = torch.arange(n, device=labels.device).expand(problem.batch, -1)
+    curve = measure_curve(problem.to(gains.dtype), states, labels, gains)
+    count, sharp, clear = find_knee(curve, n, least_gain.unsqueeze(1).expand_as(gains))
+    if not sharp.all():
+        count = count.where(
+            sharp | ~_looks_random(problem, leading_spectrum(problem, n, COUNT_SEED)), 1
+        )
     labels = labels[torch.arange(len(count), device=count.device), count.clamp(max=max_groups) - 1]
     return Choice(place_weightless(problem, labels, n), clear & (count <= max_groups))
 
@@ -145,7 +118,7 @@ def _last_gap(values: Tensor) -> Tensor:
 
 
 def _take_gaps(
-    problem: Problem, spectrum: Spectrum, gap: Tensor, least_gain: Tensor, choice: Choice, seed: int
+    problem: Problem, spectrum: Spectrum, gap: Tensor, least_gain: Tensor, choice: Choice
 ) -> Choice:
     """Accept the groups at a spectral gap if they make a clear knee and hold only noise."""
     gap = gap.where(~choice.clear & (8 * gap <= problem.n_states), 0)
@@ -154,9 +127,10 @@ def _take_gaps(
         part = problem.select(members)
         labels = spectral_labels(part, spectrum.select(members), m, n_steps=1)
         groups = part.gather(labels, m)
-        splits = propose_splits(part, labels, m, seed, n_steps=4, n_updates=0)
-        cheapest = merge_bounds(part, groups).amin((1, 2))
-        sharp = cheapest > 1.5 * _CLEAR * splits.gain.amax(1)
+        splits = propose_splits(part, labels, m, COUNT_SEED, n_steps=4, n_updates=0)
+        merges = merge_bounds(part, groups)
+        cheapest = merges.amin((1, 2))
+        sharp = cheapest > 1.5 * CLEAR * splits.gain.amax(1)
         values = spectrum.values[members]
         sharp |= values[:, m - 2] > 10 * values[:, m - 1]
         # Independent entries in a group of r states, with distortion D, reach about 10 D / r.
@@ -165,8 +139,17 @@ def _take_gaps(
         edge = 12 * spread / groups.alpha * inverse_size + 1e-3 * values[:, :1]
         clear = sharp & (splits.strength < edge).all(1)
         clear &= groups.alpha.all(1) & (cheapest > least_gain[members])
+        # Where two groups differ by little more than their scatter, a coarser knee may be the one.
+        shares = inverse_size * groups.alpha
+        scatter = spread.sum(1) / floored(1 - shares.sum(1))
+        faint = merges < REAL * scatter[:, None, None] * (shares.unsqueeze(1) + shares.unsqueeze(2))
+        if (clear & faint.any(2).any(1)).any():
+            slots, gains = merge_tree(part, groups)
+            gains = torch.cat([gains, splits.gain.amax(1, keepdim=True)], 1)
+            count, _, sure = find_knee(measure_curve(part, labels, slots, gains), part.n_states)
+            clear &= ~faint.any(2).any(1) | (sure & (count == m))
         if clear.any() and len(loose := (clear & ~is_stable(part, groups, labels)).nonzero()[:, 0]):
-            labels[loose] = partition(part.select(loose), m, seed, labels[loose], effort=0)
+            labels[loose] = partition(part.select(loose), m, COUNT_SEED, labels[loose], effort=0)
         choice = choice.replace(members, Choice(labels, clear))
     return choice
 
@@ -176,7 +159,7 @@ def _draw_curve(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return fine labels, their ``merge_tree`` slots, and the gain of each level."""
     n = problem.n_states
-    if n <= max(_FEW, n_levels):
+    if n <= max(FEW, n_levels):
         leaves = torch.arange(n, device=problem.weights.device).expand(problem.batch, -1)
         problem, n_levels = problem.to(torch.float64), n
     else:
@@ -212,6 +195,22 @@ def _looks_random(problem: Problem, spectrum: Spectrum) -> Tensor:
     top = spectrum.values[:, 0]
     edge = 16 * problem.distortion(problem.whole()) / problem.n_states
     return top < edge.clamp(max=0.5)
+
+
+def _overflows(problem: Problem, spectrum: Spectrum, max_groups: int) -> Tensor:
+    """Say whether the chain has more blocks than ``max_groups``, so that its knee is out of sight.
+
+    Its slow processes then fill the spectrum and are all about equally slow, unlike a lattice's.
+    """
+    values = spectrum.values
+    if not _LEVELS <= values.shape[1] >= max_groups:
+        return torch.zeros_like(values[:, 0], dtype=torch.bool)
+    if not (crowded := values[:, 3 * max_groups // 4] > 0.5).any():
+        return crowded
+    top = Spectrum(values[:, :16], spectrum.vectors[..., :16].contiguous())
+    better = converge_spectrum(problem, top, max_rounds=2).values
+    # On a large lattice the first estimates are alike too, but they are far from settled.
+    return crowded & (1 - values[:, 0].minimum(better[:, -2]) < 2 * (1 - better[:, 0]) + 1e-3)
 
 
 def _finite_sample_count(problem: Problem, leaves: Tensor, slots: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from voi_torch.chains.rows import Rows
 from voi_torch.solver.block_search import assign_unvisited, block_table, partition_blocks
-from voi_torch.solver.choice import Choice, Rule, choose_partition
+from voi_torch.solver.choice import COUNT_SEED, Choice, Rule, choose_partition
 from voi_torch.solver.ends import Ends
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import pool
@@ -60,7 +60,7 @@ def partition_counts(
 
     first = None if start is None else start[members]
     links, blocks, doubtful = partition_blocks(
-        counts.select(members), n_groups, max_groups, seed, first
+        counts.select(members), n_groups, max_groups, seed if fill else COUNT_SEED, first
     )
     blocks = blocks._replace(labels=ends.select(members).attach(blocks.labels))
     choice = choice.replace(members, blocks)
