@@ -12,6 +12,10 @@ from voi_torch import aggregate, evaluate_partition
 WEATHER = [[0.8, 0.2], [0.4, 0.6]]
 
 
+def free_energy(result):
+    return result.distortion + result.information / result.beta
+
+
 @pytest.mark.parametrize("zeros", [0.0, 0.6])
 @pytest.mark.parametrize("beta", [2.0, 6.0, 40.0])
 def test_the_solution_is_a_fixed_point_of_the_oracle(device, beta, zeros):
@@ -55,7 +59,11 @@ def test_two_states_split_at_6_25(device):
     weather = torch.tensor(WEATHER, dtype=torch.float64, device=device)
     assert float(aggregate(weather, 1).critical_beta) == pytest.approx(6.25)
     assert [float(level.beta) for level in aggregate(weather, 2).path] == pytest.approx([0, 6.25])
-    assert [int(aggregate(weather, beta=b).n_groups) for b in (0, 6.24, 6.26)] == [1, 1, 2]
+    grown = [aggregate(weather, beta=b, start=[0, 0]) for b in (0, 6.24, 6.26)]
+    assert [int(result.n_groups) for result in grown] == [1, 1, 2]
+    # The transition is of first order: two groups are the better solution a little earlier.
+    assert [int(aggregate(weather, beta=b).n_groups) for b in (0, 6, 6.24)] == [1, 1, 2]
+    assert free_energy(aggregate(weather, beta=6.24)) < free_energy(grown[1]) - 1e-4
     assert aggregate(weather, beta=6.26).converged
 
 
@@ -103,6 +111,50 @@ def test_the_entropy_penalty_leaves_alpha_out(device):
     psi = aggregate(torch.tensor(matrix, device=device), 3, **options).psi.cpu().numpy()
     assert psi.shape == (9, 3)
     np.testing.assert_allclose(oracle.update(matrix, weights, psi, 8.0, False), psi, atol=1e-8)
+
+
+def plain_free_energy(matrix, weights, psi, beta):
+    for _ in range(300):
+        psi = oracle.update(matrix, weights, psi, beta)
+    return oracle.distortion(matrix, weights, psi) + oracle.information(weights, psi) / beta
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_plain_updates_from_singletons_find_nothing_lower(seed):
+    matrix, weights = oracle.random_chain(16, seed)
+    result = aggregate(matrix, beta=6.0, weights=weights)
+    assert free_energy(result) <= plain_free_energy(matrix, weights, np.eye(16), 6.0) + 1e-9
+
+
+def test_zeros_do_not_hold_a_sparse_chain_at_its_hard_partition():
+    case = cases.grid(8, 4, seed=0)
+    hard, soft = (aggregate(case.matrix, 4, beta=b, **case.options) for b in (None, 1.2))
+    assert soft.converged and soft.information < 0.95 * hard.information
+    assert free_energy(soft) < hard.distortion + hard.information / 1.2
+
+
+def test_a_ring_converges_just_past_its_critical_beta():
+    ring = (np.roll(np.eye(150), 1, 1) + np.roll(np.eye(150), -1, 1) + 2 * np.eye(150)) / 4
+    beta = 1.002 / np.cos(np.pi / 150) ** 4
+    result = aggregate(ring, beta=beta)
+    psi, weights = result.psi.numpy(), np.full(150, 1 / 150)
+    assert result.converged and result.n_groups > 1
+    np.testing.assert_allclose(oracle.update(ring, weights, psi, beta), psi, atol=1e-8)
+
+
+def test_a_bounded_solution_is_a_fixed_point_at_its_beta():
+    case = cases.dense(60, 5, seed=0)
+    result = aggregate(case.matrix, max_information=1.0, **case.options)
+    psi, beta = result.psi.numpy(), float(result.beta)
+    assert result.converged and 0.9999 < result.information <= 1
+    np.testing.assert_allclose(oracle.update(case.matrix, case.weights, psi, beta), psi, atol=1e-7)
+
+
+@pytest.mark.parametrize("settings", [{"beta": 5.0}, {"beta": 500.0}, {"max_information": 4.0}])
+@pytest.mark.parametrize(("n", "steps"), [(1500, 30), (60, 3000)])
+def test_the_noise_of_counts_adds_no_group(settings, n, steps):
+    case = cases.metastable(n, 6, seed=0, steps_per_state=steps)
+    assert aggregate(case.matrix, counts=True, **settings).n_groups == 6
 
 
 def test_duplicate_groups_are_merged(device):

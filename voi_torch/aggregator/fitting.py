@@ -1,6 +1,7 @@
 """``aggregate``: read a chain, hand it to the right part of the solver, and wrap the result."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -14,19 +15,17 @@ from voi_torch.aggregator.options import Options
 from voi_torch.aggregator.result import Aggregation
 from voi_torch.chains.rows import membership
 from voi_torch.solver.choice import Rule
+from voi_torch.solver.free_energy import FreeEnergy, Penalty, Trace, tolerance
 from voi_torch.solver.mixture import fit_mixture
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import merge_down
+from voi_torch.solver.schedule import SMALL
 from voi_torch.solver.search import place_weightless
-from voi_torch.solver.soft import (
-    FreeEnergy,
-    Penalty,
-    Trace,
-    solve_for_information,
-    solve_soft,
-    tolerance,
-)
+from voi_torch.solver.soft import loosened, solve_for_information, solve_soft
 from voi_torch.solver.steps import CountTerm, StepMixture, Steps
+
+#: Up to this many states, a soft fit starts with a group for each.
+_SINGLETONS = 128
 
 
 @plain_tensors()
@@ -180,25 +179,40 @@ def _solve_mixture(
 
 def _solve_soft(given: Input, options: Options, capacity: int, start: Tensor | None) -> Aggregation:
     problem, seed = given.problem, options.seed
-    if problem.n_entries <= 2**22:
+    if problem.batch * problem.n_entries <= SMALL:
         problem = problem.to(torch.float64)
-    ones = torch.ones_like(problem.weights)
+    ones, n = torch.ones_like(problem.weights), problem.n_states
+    n_samples = None if given.counts is None else given.counts.row_sums().sum(1)
+    warm, bounded = start is not None, options.max_information is not None
+    # With the count left open, begin with many groups: merges find what splits cannot reach.
+    free = not (warm or options.n_groups or options.trace) and options.penalty == "information"
+    if alone := free and not bounded and n <= min(capacity, _SINGLETONS) and n_samples is None:
+        start = torch.arange(n, device=ones.device).expand_as(ones)
+    elif bounded or free or (options.n_groups and not warm):
+        hard = replace(options, effort=0) if free else options
+        start = solve_hard(given._replace(ends=None), hard, capacity, None).labels
+    elif start is None:
+        start = torch.zeros_like(ones, dtype=torch.int64)
     if options.max_information is not None:
         psi, beta, converged = solve_for_information(
-            problem, options.max_information, capacity, seed
+            problem, start, options.max_information, capacity, seed, n_samples
         )
         return _soft_result(given, _ordered(psi), beta, converged)
 
-    warm = start is not None
-    if start is None and options.n_groups:
-        start = solve_hard(given._replace(ends=None), options, capacity, None).labels
-    if start is None:
-        psi = ones.unsqueeze(-1)
+    if start.ndim == 3:
+        psi = start.to(ones)
+    elif options.trace:
+        psi = membership(start, ones, int(start.max()) + 1)
     else:
-        psi = start.to(ones) if start.ndim == 3 else membership(start, ones, int(start.max()) + 1)
+        psi = loosened(start, problem.weights)
     beta = torch.full_like(ones[:, 0], min(max(options.beta or 0, 1e-30), 1e30))
     objective = FreeEnergy(problem, beta, options.penalty)
-    psi, converged, trace = solve_soft(objective, psi, capacity, seed, record=options.trace)
+
+    def rival(m: int) -> Tensor:
+        return solve_hard(given._replace(ends=None), replace(options, n_groups=m), m, None).labels
+
+    search = options.trace, free, n_samples, rival if free and not alone else None
+    psi, converged, trace = solve_soft(objective, psi, capacity, seed, *search)
     psi = psi if warm else _ordered(psi)
     return _soft_result(given, psi, torch.full_like(beta, options.beta or 0), converged, trace)
 

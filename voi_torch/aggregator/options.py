@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from voi_torch.chains.states import read_count
 from voi_torch.solver.choice import Rule
-from voi_torch.solver.soft import Penalty
+from voi_torch.solver.free_energy import Penalty
 
 #: The most states times groups in one chain. The solver holds a few tables of that size.
 MAX_CELLS = 2**28

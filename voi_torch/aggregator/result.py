@@ -18,9 +18,9 @@ from voi_torch.chains.states import read_count
 from voi_torch.chains.stationary import long_run
 from voi_torch.chains.staying import mostly_stay
 from voi_torch.solver.critical import split_strengths
+from voi_torch.solver.free_energy import Trace
 from voi_torch.solver.hierarchy import labels_at, level_betas, merge_tree
 from voi_torch.solver.problem import Groups, Problem, group_totals
-from voi_torch.solver.soft import Trace
 from voi_torch.solver.terms import floored, plogp
 from voi_torch.solver.updates import assign_states, information
 

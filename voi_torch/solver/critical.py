@@ -15,9 +15,18 @@ _BASIS = 6
 
 
 def split_strengths(
-    problem: Problem, psi: Tensor, seed: int = 0, max_restarts: int = 32
+    problem: Problem,
+    psi: Tensor,
+    seed: int = 0,
+    max_restarts: int = 32,
+    bar: Tensor | None = None,
+    start: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Run one restarted Lanczos iteration for all the columns of ``psi``, ``[B, n, m]``.
+
+    Args:
+        bar: If given, ``[B, 1]``, a strength that stays well below it need not be exact.
+        start: A guess at the directions.
 
     Returns:
         ``σ² = 1 / β_c`` of each group, ``[B, m]``, and the directions, ``[B, n, m]``, which have
@@ -28,6 +37,7 @@ def split_strengths(
     mass = psi * problem.weights.unsqueeze(-1)
     share = mass / floored(groups.alpha).unsqueeze(1)
     eps = torch.finfo(psi.dtype).eps
+    accuracy = eps**0.5 if psi.dtype == torch.float64 else 2e-3
 
     def normalise(x: Tensor, least: Tensor | float) -> tuple[Tensor, Tensor]:
         norm = (share * x.square()).sum(1, keepdim=True).sqrt_()
@@ -35,6 +45,7 @@ def split_strengths(
         return torch.where((norm > 0) & (mass > 0), x / norm, 0), norm
 
     direction = noise(psi, (problem.n_states, 1), seed, stream=4).sub_(0.5).expand_as(psi)
+    direction = direction if start is None else start + 0.2 * direction
     strength = torch.zeros_like(groups.alpha)
     for restart in range(1, max_restarts + 1):
         basis = [normalise(direction, 0.0)[0]]
@@ -56,6 +67,9 @@ def split_strengths(
         for vector, weight in zip(basis, vectors[..., -1].unbind(-1), strict=True):
             direction.addcmul_(vector, weight.unsqueeze(1))
         previous, strength = strength, values[..., -1]
-        if is_check(restart) and (strength - previous <= eps**0.5 * strength + 16 * eps).all():
+        enough = strength - previous <= accuracy * strength + 16 * eps
+        if bar is not None:
+            enough |= strength + (strength - previous) < bar
+        if is_check(restart) and enough.all():
             break
     return strength.where(strength > 64 * eps, 0), direction

@@ -8,6 +8,7 @@ from torch import Tensor
 from voi_torch.solver.critical import split_strengths
 from voi_torch.solver.problem import Groups, Problem
 from voi_torch.solver.regroup import best_partners, close_gaps, pool
+from voi_torch.solver.schedule import SMALL
 
 
 def merge_tree(problem: Problem, groups: Groups, n_tried: int = 3) -> tuple[Tensor, Tensor]:
@@ -52,15 +53,23 @@ def level_betas(problem: Problem, leaves: Tensor, slots: Tensor) -> Tensor:
     """Return the critical β at which each level appears, ``[B, m]``; 0 for the first.
 
     That is the β at which the least stable group of the level before it splits. A tree has only
-    ``2m - 1`` different groups, and they share one iteration.
+    ``2m - 1`` different groups, and its leaves matter only if they are less stable than a parent.
     """
     batch, m, _ = slots.shape
-    parents = split_groups(slots)
+    if m == 1:
+        return torch.zeros_like(problem.weights[:, :1])
+    parents, dtype = split_groups(slots), problem.weights.dtype
+    if batch * problem.n_entries > SMALL:
+        problem = problem.to(torch.float32)
     singles = torch.eye(m, dtype=torch.bool, device=slots.device).expand(batch, -1, -1)
-    nodes = torch.cat([parents, singles], 1).mT.to(problem.weights.dtype)
-    psi = nodes.gather(1, leaves.unsqueeze(-1).expand(-1, -1, 2 * m - 1))
-    strengths = split_strengths(problem, psi)[0]
-    current, betas = strengths[:, m - 1 :], []
+    leaving = slots[:, :-1] != slots[:, 1:]
+    of_parents, of_singles, sides = (
+        x.mT.to(problem.weights.dtype).gather(1, leaves.unsqueeze(-1).expand(-1, -1, x.shape[1]))
+        for x in (parents, singles, leaving)
+    )
+    strengths = split_strengths(problem, of_parents, start=sides)[0].to(dtype)
+    weakest = strengths.amin(1, keepdim=True)
+    current, betas = split_strengths(problem, of_singles, bar=weakest)[0].to(dtype), []
     for k in range(m - 2, -1, -1):
         current = torch.where(parents[:, k], strengths[:, k : k + 1], current)
         betas.append(current.amax(1).reciprocal())

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+#: With no more entries than this in the whole batch, double precision costs no time.
+SMALL = 2**14
+
 
 def noise(like: Tensor, shape: tuple[int, ...], seed: int, stream: int) -> Tensor:
     """Return uniform numbers in [0, 1) that all members of a batch share.

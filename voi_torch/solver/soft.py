@@ -1,215 +1,182 @@
 """Soft solutions: minimise ``F = D + I / β``, and split groups that are past their critical β."""
 
-import math
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from voi_torch.chains.rows import membership
 from voi_torch.solver.critical import split_strengths
-from voi_torch.solver.problem import Groups, Problem
-from voi_torch.solver.regroup import best_partners, choose_merges, either, pool
-from voi_torch.solver.schedule import is_check
-from voi_torch.solver.terms import floored
-from voi_torch.solver.updates import assign_states, information, uncertainty
+from voi_torch.solver.free_energy import (
+    Bounded,
+    FreeEnergy,
+    Trace,
+    relax,
+    tolerance,
+    trace_updates,
+)
+from voi_torch.solver.hierarchy import labels_at, merge_tree
+from voi_torch.solver.problem import Problem
+from voi_torch.solver.regroup import best_partners, choose_merges, pool
+from voi_torch.solver.schedule import SMALL
+from voi_torch.solver.terms import floored, plogp
+from voi_torch.solver.updates import information
 
-Penalty = Literal["information", "entropy"]
-
-_MAX_CYCLES = 512
-
-
-class Trace(NamedTuple):
-    """One value per update, each ``[..., iterations]``."""
-
-    free_energy: Tensor
-    distortion: Tensor
-    cross_entropy: Tensor
-    """``−Σ γ_i ψ_ij log ψ'_ij``, with ``ψ'`` the partition one update earlier."""
-
-
-@dataclass(frozen=True)
-class FreeEnergy:
-    """The objective at one β per member, ``[B]``, and the update that lowers it.
-
-    The entropy penalty is ``F = D − H(group | state) / β``: its update leaves α out.
-    """
-
-    problem: Problem
-    beta: Tensor
-    penalty: Penalty = "information"
-
-    def update(self, groups: Groups) -> Tensor:
-        prior = groups.alpha if self.penalty == "information" else groups.alpha.sign()
-        costs = self.problem.costs(groups)
-        # Taking the least cost out first keeps a huge beta from swamping log(alpha).
-        nearest = costs.masked_fill(prior.unsqueeze(1) == 0, torch.inf).amin(-1, keepdim=True)
-        return assign_states(costs.sub_(nearest).clamp_(min=0), prior, self.beta[:, None, None])
-
-    def value(self, psi: Tensor, groups: Groups) -> Tensor:
-        weights = self.problem.weights
-        if self.penalty == "information":
-            return self.problem.distortion(groups) + information(psi, weights) / self.beta
-        return self.problem.distortion(groups) - uncertainty(psi, weights) / self.beta
-
-
-def relax(
-    objective: FreeEnergy, psi: Tensor, max_cycles: int = _MAX_CYCLES
-) -> tuple[Tensor, Tensor]:
-    """Iterate the updates to a fixed point. Returns ``psi`` and whether it converged, ``[B]``.
-
-    Near a critical β the plain updates crawl, so each cycle extrapolates from two of them
-    (Varadhan and Roland's SQUAREM) and keeps the jump only if it lowers F further.
-    """
-    problem = objective.problem
-    weights = problem.weights.unsqueeze(-1)
-    groups = problem.gather_soft(psi)
-    done = torch.zeros_like(weights[:, :1], dtype=torch.bool)
-    reach = torch.full_like(weights[:, :1], 4.0)
-    for cycle in range(1, max_cycles + 1):
-        once = objective.update(groups)
-        twice = objective.update(problem.gather_soft(once))
-        step, bend = once - psi, twice - 2 * once + psi
-        norms = [(weights * x.square()).sum((1, 2), keepdim=True) for x in (step, bend)]
-        length = (norms[0] / floored(norms[1])).sqrt_().clamp_(min=1).minimum(reach)
-        jump = (psi + 2 * length * step + length.square() * bend).maximum(twice / 64)
-        jump = objective.update(problem.gather_soft(jump / jump.sum(-1, keepdim=True)))
-        values = [objective.value(x, problem.gather_soft(x)) for x in (jump, twice)]
-        rounding = 4 * torch.finfo(psi.dtype).eps * (1 + values[1].abs())
-        better = (values[0] <= values[1] + rounding)[:, None, None]
-        reach = torch.where(better, reach.maximum(4 * length), (length / 4).clamp(min=2))
-        psi = torch.where(done, psi, torch.where(better, jump, twice))
-        done = done | (step.abs().amax((1, 2), keepdim=True) <= tolerance(psi))
-        if is_check(cycle):
-            members = (~done.flatten()).nonzero().squeeze(1)
-            if not len(members):
-                break
-            if 4 * len(members) <= len(psi):
-                # The few that crawl go on alone.
-                rest = FreeEnergy(
-                    problem.select(members), objective.beta[members], objective.penalty
-                )
-                psi[members], done[members, 0, 0] = relax(rest, psi[members], max_cycles - cycle)
-                break
-        groups = problem.gather_soft(psi)
-    return psi, done.flatten()
-
-
-def trace_updates(
-    objective: FreeEnergy, psi: Tensor, max_steps: int = 16_384
-) -> tuple[Tensor, Tensor, Trace]:
-    """Like ``relax``, with the paper's plain updates and a record of each."""
-    problem = objective.problem
-    groups, rows = problem.gather_soft(psi), []
-    for step in range(1, max_steps + 1):
-        previous, psi = psi, objective.update(groups)
-        groups = problem.gather_soft(psi)
-        surprise = -((psi * floored(previous).log()).sum(-1) * problem.weights).sum(-1)
-        rows.append((objective.value(psi, groups), problem.distortion(groups), surprise))
-        done = (psi - previous).abs().amax((1, 2)) <= tolerance(psi)
-        if is_check(step) and done.all():
-            break
-    return psi, done, Trace(*(torch.stack(column, -1) for column in zip(*rows, strict=True)))
+_FIRST_STEPS, _MAX_STEPS = 16, 8192
+#: Steps between two rounds of splits. They need not converge to split right.
+_ROUND_STEPS = 256
 
 
 def solve_soft(
-    objective: FreeEnergy, psi: Tensor, max_groups: int, seed: int, record: bool = False
+    objective: FreeEnergy,
+    psi: Tensor,
+    max_groups: int,
+    seed: int,
+    record: bool = False,
+    greedy: bool = False,
+    n_samples: Tensor | None = None,
+    rival: Callable[[int], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Trace | None]:
-    """Relax ``psi``, merge duplicate groups and split unstable ones, until none is left.
+    """Relax ``psi``, merge groups that coincide and split unstable ones, until none is left.
 
-    Returns ``psi`` with its groups in use first, whether each member converged and, if ``record``
-    is set, the trace of the updates since the last split.
+    Args:
+        record: Finish with plain updates from the last split, and return their trace.
+        greedy: Also make any merge that lowers F, which may leave the branch of ``psi``.
+        n_samples: The counts behind each member, ``[B]``. Their noise then splits no group.
+        rival: Gives the hard fit with so many groups. If splits were needed, it is tried too.
+
+    Returns:
+        ``psi`` with its groups in use first, whether each member converged, and the trace.
     """
-    psi, converged, last_start = _grow(objective, psi, max_groups, seed)
-    trace = None
+    # Single precision is four times as quick, and finds the groups unless they hardly differ.
+    small = objective.problem.batch * objective.problem.n_entries <= SMALL
+    rough = objective if small or record else objective.to(torch.float32)
+    dtype, search = psi.dtype, (max_groups, seed, greedy, n_samples)
+    first = psi = psi.to(rough.beta.dtype)
+    psi, converged, start = _grow(rough, first, *search)
+    if rival is not None and start is not first:
+        other = loosened(rival(psi.shape[-1]), rough.problem.weights)
+        other, _ = _settle(rough, other, converged & False, greedy, rough=True)
+        values = [rough.value(x, rough.problem.gather_soft(x)) for x in (other, psi)]
+        if len(members := (values[0] < values[1] * (1 - 1e-6)).nonzero().squeeze(1)):
+            samples = None if n_samples is None else n_samples[members]
+            other, done, _ = _grow(rough.select(members), other[members], *search[:3], samples)
+            psi, converged[members] = _put(psi, members, other), done
+    if isinstance(objective, Bounded):
+        objective.beta = rough.beta.to(dtype)
     if record:
-        psi, converged, trace = trace_updates(objective, last_start)
-    elif not converged.all():
-        psi, converged = relax(objective, psi, 8 * _cycles(objective.problem, psi))
-    else:
-        return psi, converged, None
-    return merge_duplicates(objective.problem, psi), converged, trace
-
-
-def _grow(
-    objective: FreeEnergy, psi: Tensor, max_groups: int, seed: int, limit: float = math.inf
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Split until all groups are stable or I passes ``limit``. Also returns the last split."""
-    problem, start = objective.problem, psi
-
-    def settle(psi: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        psi, done = relax(objective, psi, _cycles(problem, psi))
-        psi = merge_duplicates(problem, psi)
-        return psi, done, objective.value(psi, problem.gather_soft(psi))
-
-    psi, converged, value = settle(psi)
-    active = torch.full_like(converged, objective.penalty == "information")
-    for round_ in range(max_groups):
-        split, grew = split_unstable(objective, psi, max_groups, seed + round_)
-        active &= grew & (information(psi, problem.weights) <= limit)
-        if not active.any():
-            break
-        trial, settled, trial_value = settle(either(active, split, psi))
-        # Where groups keep splitting and merging again, F alone says when to stop.
-        gained = trial.any(1).sum(1) > psi.any(1).sum(1)
-        active &= trial_value < value * torch.where(gained, 1.0, 1 - 1e-6)
-        psi, start = either(active, trial, psi), either(active, split, start)
-        value, converged = trial_value.where(active, value), settled.where(active, converged)
-    return _used_first(psi, problem.weights), converged, start
-
-
-def _cycles(problem: Problem, psi: Tensor) -> int:
-    """Give a large problem fewer cycles between splits: they need not converge to split right."""
-    work = (problem.n_states + problem.n_entries / 16) * psi.shape[-1]
-    return int(min(_MAX_CYCLES // 4, max(8, 2e5 / work)))
+        psi, converged, trace = trace_updates(objective, start)
+        return _used_first(_merge(objective, psi, None)[0]), converged, trace
+    if not small and n_samples is not None:  # Counts have no further digits to find.
+        return *_settle(rough, psi, converged, greedy, rough=False), None
+    converged &= dtype != torch.float64
+    return *_settle(objective, psi.to(dtype), converged, greedy, rough=False), None
 
 
 def solve_for_information(
-    problem: Problem, limit: float, max_groups: int, seed: int
+    problem: Problem,
+    labels: Tensor,
+    limit: float,
+    max_groups: int,
+    seed: int,
+    n_samples: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Find by bisection the largest β whose solution has ``I <= limit`` (Definition 3.11).
+    """Find the least distortion with ``I <= limit``. Returns ``psi``, ``beta`` and ``converged``.
 
-    Returns ``psi``, ``beta`` and ``converged``.
+    It starts from the fewest merged groups of ``labels`` that hold more than the limit.
     """
-    weights = problem.weights
-    psi = torch.ones_like(weights).unsqueeze(-1)
-    first = split_strengths(problem, psi, seed)[0].squeeze(1)
-    low = first.where(first > 0, 1).reciprocal()
-    high = torch.full_like(low, torch.inf)
-    converged = torch.ones_like(low, dtype=torch.bool)
-    done = (first == 0) | (limit == 0)
-    ceiling, beyond = 1e6 * low, psi
-    for _ in range(48):
-        if done.all():
+    weights, m = problem.weights, int(labels.max()) + 1
+    if limit == 0:
+        psi = torch.ones_like(weights).unsqueeze(-1)
+        strength = split_strengths(problem, psi, seed)[0].squeeze(1)
+        return psi, strength.where(strength > 0, 1).reciprocal(), strength >= 0
+    groups = problem.gather(labels, m)
+    slots, gains = merge_tree(problem, groups, n_tried=1)
+    shares = torch.zeros_like(slots, dtype=weights.dtype)
+    nats = -plogp(shares.scatter_add_(2, slots, groups.alpha.unsqueeze(1).expand_as(slots))).sum(2)
+    level = (nats < limit).sum(1, keepdim=True).clamp_(max=m - 1)
+    labels = labels_at(labels, slots, level.squeeze(1) + 1)
+    beta = (floored(nats) / floored(gains.cumsum(1))).gather(1, level).squeeze(1)
+    objective = Bounded(problem, beta, limit=limit)
+    psi = _blurred(loosened(labels, weights), weights, limit)
+    psi, converged, _ = solve_soft(objective, psi, max_groups, seed, n_samples=n_samples)
+    return _blurred(psi.to(weights.dtype), weights, limit), objective.beta, converged
+
+
+def loosened(labels: Tensor, weights: Tensor) -> Tensor:
+    """Return labels as a ``psi`` with no zeros, which would hold a sparse chain's states fast."""
+    psi = membership(labels, torch.ones_like(weights), int(labels.max()) + 1)
+    return psi.lerp(weights.unsqueeze(1) @ psi, 1e-4)
+
+
+def _blurred(psi: Tensor, weights: Tensor, limit: float) -> Tensor:
+    """Mix α into the rows, if need be, so that I is below the limit. I is convex in ``psi``."""
+    allowed = limit * (1 - 8 * torch.finfo(psi.dtype).eps)
+    share = (1 - allowed / floored(information(psi, weights))).clamp_(min=0)
+    return psi.lerp(weights.unsqueeze(1) @ psi, share[:, None, None])
+
+
+def _grow(
+    objective: FreeEnergy,
+    psi: Tensor,
+    max_groups: int,
+    seed: int,
+    greedy: bool,
+    n_samples: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split while that lowers F. Returns ``psi``, whether it converged, and its last start."""
+    problem, start = objective.problem, psi
+    unsettled = torch.zeros_like(objective.beta, dtype=torch.bool)
+    psi, converged = _settle(objective, psi, unsettled, greedy, rough=True)
+    members = torch.arange(problem.batch * (objective.penalty == "information"), device=psi.device)
+    for round_ in range(max_groups):
+        members = members[psi[members].any(1).sum(1) < max_groups]
+        if not len(members):
             break
-        beta = torch.where(high.isinf(), 2 * low, (low * high).sqrt())
-        trial, settled, _start = _grow(FreeEnergy(problem, beta), psi, max_groups, seed, limit)
-        used = information(trial, weights)
-        fits, exceeds = (used <= limit) & ~done, (used > limit) & ~done
-        psi, beyond = either(fits, trial, psi), either(exceeds, trial, beyond)
-        low, high = beta.where(fits, low), beta.where(exceeds, high)
-        converged = settled.where(fits, converged)
-        done = done | (fits & (used >= 0.999 * limit)) | (high < 1.002 * low) | (low > ceiling)
-
-    blend = _blend(psi, beyond, weights, limit)
-    losses = [problem.distortion(problem.gather_soft(x)) for x in (blend, psi)]
-    psi = either((losses[0] < losses[1]) & high.isfinite(), blend, psi)
-    return _used_first(psi, weights), low, converged
-
-
-def _blend(coarse: Tensor, fine: Tensor, weights: Tensor, limit: float) -> Tensor:
-    """Go from ``coarse`` towards ``fine`` until I reaches ``limit``, which it may have jumped."""
-    overlap = torch.bmm(coarse.mT, fine * weights.unsqueeze(-1))
-    base = torch.bmm(coarse, overlap / floored(overlap.sum(-1, keepdim=True)))
-    share = torch.zeros_like(base[:, :1, :1])
-    for bit in range(1, 21):
-        fits = information(base.lerp(fine, share + 2.0**-bit), weights) <= limit
-        share += 2.0**-bit * fits[:, None, None]
-    return base.lerp(fine, share)
+        part, old = objective.select(members), _used_first(psi[members])
+        value = part.value(old, part.problem.gather_soft(old))
+        samples = None if n_samples is None else n_samples[members]
+        split, grew = _split_unstable(part, old, max_groups, seed + round_, samples)
+        if not len(growing := grew.nonzero().squeeze(1)):
+            break
+        part, split, members = part.select(growing), split[growing], members[growing]
+        trial, settled = _settle(part, split, unsettled[members], greedy, rough=True)
+        # Where groups keep splitting and merging again, F alone says when to stop.
+        gained = trial.any(1).sum(1) > old[growing].any(1).sum(1)
+        bar = value[growing] * torch.where(gained, 1.0, 1 - 1e-6)
+        lower = part.value(trial, part.problem.gather_soft(trial)) < bar
+        if not len(members := members[lower]):
+            break
+        psi, start = _put(psi, members, trial[lower]), _put(start, members, split[lower])
+        converged[members] = settled[lower]
+        objective.beta = objective.beta.index_copy(0, members, part.beta[lower])
+    return psi, converged, start
 
 
-def split_unstable(
-    objective: FreeEnergy, psi: Tensor, max_groups: int, seed: int
+def _settle(
+    objective: FreeEnergy, psi: Tensor, converged: Tensor, greedy: bool, rough: bool
+) -> tuple[Tensor, Tensor]:
+    """Relax and merge the members that have not converged. Those that are done drop out."""
+    converged, steps, spent = converged.clone(), _FIRST_STEPS, 0
+    max_steps = _ROUND_STEPS if rough else _MAX_STEPS
+    while spent < max_steps and len(members := (~converged).nonzero().squeeze(1)):
+        part = objective.select(members)
+        relaxed, done = relax(part, _used_first(psi[members]), steps, rough)
+        merged = torch.zeros_like(done)
+        if rough or spent or not done.all():  # Otherwise the groups have been tested as they are.
+            # Early on, groups that will part may still look better together.
+            eager = (done | (spent >= _FIRST_STEPS)) if greedy else None
+            relaxed, merged = _merge(part, relaxed, eager)
+        psi, converged[members] = _put(psi, members, relaxed), done & ~merged
+        objective.beta = objective.beta.index_copy(0, members, part.beta)
+        spent += steps
+        steps = min(spent, 512)
+    return _used_first(psi), converged
+
+
+def _split_unstable(
+    objective: FreeEnergy, psi: Tensor, max_groups: int, seed: int, n_samples: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Divide the groups that are past their critical β, as far as there is room.
 
@@ -217,39 +184,72 @@ def split_unstable(
     """
     problem = objective.problem
     alpha = (psi * problem.weights.unsqueeze(-1)).sum(1)
-    strength, direction = split_strengths(problem, psi, seed, max_restarts=8)
+    noise = torch.zeros_like(alpha) if n_samples is None else _noise(problem, psi, n_samples)
+    # No chain has a strength above 1.
+    if n_samples is not None and (noise.where(alpha > 0, 1) >= 1).all():
+        return psi, alpha[:, 0] < 0
+    bar = None if isinstance(objective, Bounded) else objective.beta.reciprocal().unsqueeze(1)
+    strength, direction = split_strengths(problem, psi, seed, 8, bar)
+    strength = strength.where(strength > noise, 0)
+    objective.before_splits(psi, strength)
     excess = (objective.beta.unsqueeze(1) * strength - 1).clamp_(min=0, max=1e6)
     place = (alpha * excess).argsort(descending=True, stable=True).argsort()
     room = max_groups - (alpha > 0).sum(1, keepdim=True)
-    splits = (excess > 1e-6) & (place < room)
+    splits = (excess > 1e-6 + tolerance(psi)) & (place < room)
     # The two halves start as far apart as they settle just past a continuous transition.
     leaving = (2 * (3 * excess).sqrt().unsqueeze(1) * direction).sigmoid_()
     leaving *= psi * splits.unsqueeze(1)
-    return _used_first(torch.cat([psi - leaving, leaving], -1), problem.weights), splits.any(1)
+    return _used_first(torch.cat([psi - leaving, leaving], -1)), splits.any(1)
 
 
-def merge_duplicates(problem: Problem, psi: Tensor) -> Tensor:
-    """Pool groups whose centres coincide, and drop those that have faded out."""
-    psi = psi * (psi.amax(1, keepdim=True) > 1e-6)
-    psi = psi / psi.sum(-1, keepdim=True)
-    for _ in range(psi.shape[-1]):
-        groups = problem.gather_soft(psi)
-        costs, partner = best_partners(problem, groups)
-        lighter = groups.alpha.minimum(groups.alpha.gather(1, partner))
-        costs = costs - tolerance(psi) * lighter
+def _noise(problem: Problem, psi: Tensor, n_samples: Tensor) -> Tensor:
+    """Return twice the strength that sampling alone gives each group, ``[B, m]``."""
+    groups, n_samples = problem.gather_soft(psi), n_samples.to(psi.dtype).unsqueeze(1)
+    n_rows = (psi * problem.weights.unsqueeze(-1) * n_samples.unsqueeze(1)).clamp_(max=psi).sum(1)
+    n_columns = (groups.sums[0] * n_samples.unsqueeze(1)).clamp_(max=1).sum(1)
+    return 2 * (n_rows.sqrt() + n_columns.sqrt()).square() / floored(groups.alpha * n_samples)
+
+
+def _merge(objective: FreeEnergy, psi: Tensor, greedy: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Drop the groups that have faded out, and pool those that coincide or, where ``greedy``, gain.
+
+    Returns the new ``psi``, and whether it has fewer groups than before, ``[B]``.
+    """
+    problem, before = objective.problem, psi.any(1).sum(1)
+    weights = problem.weights.unsqueeze(1)
+    psi = psi * ((psi.amax(1, keepdim=True) > 1e-6) & (weights @ psi > 0))
+    psi = psi / floored(psi.sum(-1, keepdim=True))
+    groups = problem.gather_soft(psi)
+    for _ in range(psi.shape[-1] - 1):
+        costs, partner = best_partners(problem, groups, n_tried=1)
+        alpha = groups.alpha, groups.alpha.gather(1, partner)
+        costs = costs - tolerance(psi) * alpha[0].minimum(alpha[1])
+        if greedy is not None:
+            others = psi.gather(2, partner.unsqueeze(1).expand_as(psi))
+            saved = _mixing(*alpha) - (weights @ _mixing(psi, others)).squeeze(1)
+            costs -= saved.clamp_(min=0) * (greedy / objective.beta).unsqueeze(1)
         if not (costs <= 0).any():
             break
-        psi = pool(psi, choose_merges(costs, partner, quota=0))
-    return _used_first(psi, problem.weights)
+        target = choose_merges(costs, partner, quota=0)
+        psi, groups = pool(psi, target), groups.map(partial(pool, target=target))
+    return psi, psi.any(1).sum(1) < before
 
 
-def _used_first(psi: Tensor, weights: Tensor) -> Tensor:
+def _mixing(one: Tensor, other: Tensor) -> Tensor:
+    return plogp(one + other).sub_(plogp(one)).sub_(plogp(other))
+
+
+def _put(psi: Tensor, members: Tensor, part: Tensor) -> Tensor:
+    """Return ``psi`` with these members replaced, padding the narrower with zeros."""
+    if len(members) == len(psi):
+        return part
+    width = max(psi.shape[-1], part.shape[-1])
+    psi, part = (torch.nn.functional.pad(x, (0, width - x.shape[-1])) for x in (psi, part))
+    return psi.index_copy(0, members, part)
+
+
+def _used_first(psi: Tensor) -> Tensor:
     """Move the groups in use to the front, and cut the columns that no member uses."""
-    free = (psi * weights.unsqueeze(-1)).sum(1) == 0
+    free = psi.sum(1) == 0
     order = free.long().argsort(stable=True)[:, : int((~free).sum(1).max())]
     return psi.gather(2, order.unsqueeze(1).expand(-1, psi.shape[1], -1))
-
-
-def tolerance(psi: Tensor) -> float:
-    """Return the change in ``psi`` below which an update counts as standing still."""
-    return 1e-10 if psi.dtype == torch.float64 else 2e-5
