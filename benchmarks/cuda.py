@@ -4,16 +4,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 import tyro
 
+import voi_torch.envs  # noqa: F401  Registers the environments.
 from benchmarks import cases
 from benchmarks.harness import Timing, duration, header, measure, row
 from benchmarks.peers import ari
+from benchmarks.soft import free_energy, random_chains
 from voi_torch import VoIAggregator, aggregate
 from voi_torch._runtime import plain_tensors
+from voi_torch.chains import stationary_distribution
 from voi_torch.solver import FreeEnergy, KLTerm, Problem
+from voi_torch.wrappers import AggregateObservation
 
 
 def timed(call: Callable[[], Any], device: str) -> Timing:
@@ -64,6 +69,47 @@ def one_update(n: int, m: int, device: str) -> None:
     row(["`VoIAggregator.step`, with validation", duration(step), f"{step / floor:.2f}"])
 
 
+def agree(name: str, call: Callable[[str], torch.Tensor], device: str) -> None:
+    """Time a call that takes a device, and compare its result with the CPU's."""
+    run, on_cpu = timed(partial(call, device), device), measure(partial(call, "cpu"), budget=0)
+    found, expected = run.result.cpu(), on_cpu.result
+    if found.is_floating_point():
+        outcome = f"differs by {float((found - expected).abs().max() / expected.abs().max()):.0e}"
+    else:
+        outcome = f"ARI {ari(expected.numpy(), found):.4f}"
+    row([name, duration(run.seconds), duration(on_cpu.seconds), outcome])
+
+
+def other_calls(device: str, shrink: int) -> None:
+    header("Beside the CPU, copies included", "Call", "Time", "On the CPU", "Result")
+    n = 8192 // min(shrink, 16)
+    matrix = torch.tensor(cases.dense(n, 16, seed=0).matrix).float()
+    small, weights, _ = random_chains(4096 // shrink, 32, seed=0)
+
+    def soft(on: str) -> torch.Tensor:
+        return free_energy(aggregate(matrix.to(on), beta=3.0), 3.0)
+
+    def soft_batch(on: str) -> torch.Tensor:
+        return free_energy(aggregate(small.to(on), beta=12.0, weights=weights.to(on)), 12.0)
+
+    def bounded(on: str) -> torch.Tensor:
+        return aggregate(matrix.to(on), max_information=2.0).distortion
+
+    def warmed_up(name: str, steps: int, on: str) -> torch.Tensor:
+        env = AggregateObservation(gym.make(name))
+        env.abstraction.to(on)
+        env.warm_up(steps)
+        fresh = [env.unwrapped.reset(seed=seed)[0] for seed in range(500)]
+        return env.abstraction.assign(np.array(fresh)).argmax(-1)
+
+    agree(f"Default weights, {n:,}", lambda on: stationary_distribution(matrix.to(on)), device)
+    agree(f"`beta=3`, {n:,}/16", soft, device)
+    agree(f"`max_information=2`, {n:,}/16", bounded, device)
+    agree(f"`beta=12`, {len(small):,} chains of 32", soft_batch, device)
+    agree("A wrapper's refits", partial(warmed_up, "voi_torch/BlockMDP-v0", 8000), device)
+    agree("The learned encoder", partial(warmed_up, "voi_torch/VisualGrid-v0", 2500), device)
+
+
 def main(device: str = "cuda", shrink: int = 1) -> None:
     """``shrink`` divides every size, for a small GPU or a trial on the CPU."""
     if device.startswith("cuda") and not torch.cuda.is_available():
@@ -85,6 +131,7 @@ def main(device: str = "cuda", shrink: int = 1) -> None:
     truth = np.stack([c.truth for c in chains[:1024]])
     compare(f"{len(chains):,} chains of 32/4", batch, truth, device, n_groups=4, weights=weights)
     one_update(32_768 // shrink, 64, device)
+    other_calls(device, shrink)
 
 
 if __name__ == "__main__":

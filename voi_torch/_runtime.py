@@ -17,9 +17,16 @@ def full_precision() -> Iterator[None]:
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         for backend in backends:
             if (precision := backend.fp32_precision) not in ("ieee", "none"):
-                stack.callback(setattr, backend, "fp32_precision", precision)
+                stack.callback(_restore, backend, precision)
                 backend.fp32_precision = "ieee"
         yield
+
+
+def _restore(backend: Any, precision: str) -> None:
+    """Let a backend follow the process-wide setting again, unless it had another of its own."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torch import Tensor
 from voi_torch._runtime import full_precision, plain_tensors
 from voi_torch.chains.dynamics import broadcast_batches
 from voi_torch.chains.rows import DenseRows, Rows
+from voi_torch.chains.scatter import add_up_rows
 from voi_torch.chains.states import read_states
 from voi_torch.chains.validation import read_chain, read_links, read_weights
 from voi_torch.chains.weights import default_weights
@@ -130,9 +131,9 @@ def sampled_distortion(psi: Tensor, next_states: Any, states: Any = None) -> Ten
             entropy of the next state given the state, and the gradient is the same.
     """
     psi = _read_psi(psi, "psi")
-    size, m = psi.shape[-2:]
+    size = psi.shape[-2]
     targets, n_targets = _renumber(next_states, "next_states", psi)
-    joint = psi.new_zeros(*psi.shape[:-2], n_targets, m).index_add(-2, targets, psi) / size
+    joint = add_up_rows(psi.movedim(-2, 0), targets, n_targets).movedim(0, -2) / size
     loss = _conditional_entropy(joint)
     if states is None:
         return loss

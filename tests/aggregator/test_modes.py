@@ -48,7 +48,7 @@ def test_global_modes_change_nothing(device, matrix, options, sparse):
     expected = everything(matrix, options)
     # Under the meta device, any tensor made without naming the input's device would fail.
     with (
-        torch.autocast(device.type, torch.bfloat16),
+        torch.autocast("cuda" if matrix.is_cuda else "cpu", torch.bfloat16),
         torch.inference_mode(),
         torch.device("meta"),
         setting(torch.set_default_dtype, torch.float64, torch.float32),
@@ -97,3 +97,14 @@ def test_waits_do_not_grow_by_one_per_iteration():
     assert long.waits < short.waits + 30
     slow = waits([[0.8, 0.2], [0.4, 0.6]], beta=6.3, trace=True)
     assert slow.products > 20 * slow.waits
+
+
+def test_a_backend_goes_on_following_the_process_wide_precision():
+    backends = torch.backends
+    for backend in (backends.cuda.matmul, backends.mkldnn.matmul):
+        backend.fp32_precision = "none"
+    with setting(partial(setattr, backends, "fp32_precision"), "tf32", "none"):
+        aggregate(RANDOM, 2)
+        assert backends.cuda.matmul.fp32_precision == "tf32"
+        backends.fp32_precision = "ieee"
+        assert backends.cuda.matmul.fp32_precision == "ieee"

@@ -345,7 +345,7 @@ class StateAbstraction(Inspection, Persistence):
         """Return the planner's action values for ``states``, by default all: ``[..., n_actions]``.
 
         They rest on every step so far, so the first call after new steps plans anew. An untried
-        or illegal action is never the best. An unseen state has the mean values of rarely seen ones.
+        or illegal action is never the best. An unseen state is valued as the rarely seen ones.
         """
         states = self.aggregator.all_states() if states is None else states
         states = read_indices(states, "state", self.n_states)

@@ -19,6 +19,7 @@ from voi_torch.solver.free_energy import FreeEnergy, Penalty, Trace, tolerance
 from voi_torch.solver.mixture import fit_mixture
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import merge_down
+from voi_torch.solver.scale import in_observations
 from voi_torch.solver.schedule import SMALL
 from voi_torch.solver.search import place_weightless
 from voi_torch.solver.soft import loosened, solve_for_information, solve_soft
@@ -182,7 +183,9 @@ def _solve_soft(given: Input, options: Options, capacity: int, start: Tensor | N
     if problem.batch * problem.n_entries <= SMALL:
         problem = problem.to(torch.float64)
     ones, n = torch.ones_like(problem.weights), problem.n_states
-    n_samples = None if given.counts is None else given.counts.row_sums().sum(1)
+    n_samples = (
+        None if given.counts is None else in_observations(given.counts, False).row_sums().sum(1)
+    )
     warm, bounded = start is not None, options.max_information is not None
     # With the count left open, begin with many groups: merges find what splits cannot reach.
     free = not (warm or options.n_groups or options.trace) and options.penalty == "information"

@@ -134,7 +134,7 @@ class _Flows:
         self, flow: np.ndarray, tolerance: float, steps: int, unit: np.ndarray | float = 1.0
     ) -> tuple[np.ndarray, bool]:
         """Iterate until the imbalance, measured in ``unit``, is relatively below ``tolerance``."""
-        dense, scale = isinstance(self.inflow, np.ndarray), self.stay * unit
+        dense, scale = not sp.issparse(self.inflow), self.stay * unit
 
         def imbalance(x: np.ndarray) -> np.ndarray:
             moved = self.inflow @ (x * scale)

@@ -27,7 +27,7 @@ def divergence(transitions: Any, other: Any, weights: Any = None) -> Tensor:
     """
     rows, batch_shape, states = read_chain(transitions)
     model, model_shape, model_states = read_chain(other)
-    n = rows.shape[1]
+    n, model = rows.shape[1], model.to_device(rows.device)
     if model.shape[1] != n:
         raise ValueError(
             f"The chains have {n} and {model.shape[1]} states. Lift a reduced chain back to the "

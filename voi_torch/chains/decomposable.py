@@ -10,6 +10,7 @@ from torch import Tensor
 from voi_torch._runtime import plain_tensors
 from voi_torch.chains.names import read_labels
 from voi_torch.chains.rows import DenseRows, Rows, SparseRows, membership
+from voi_torch.chains.scatter import add_up
 from voi_torch.chains.states import read_count, read_states
 from voi_torch.chains.stationary import long_run
 from voi_torch.chains.validation import read_chain
@@ -85,7 +86,7 @@ class _Blocks:
         return self.scaled(0, 1).row_sums().amax(-1)
 
     def totals(self, mass: Tensor) -> Tensor:
-        return mass.new_zeros(len(mass), self.m).scatter_add_(1, self.labels, mass)
+        return add_up(mass, self.labels, self.m)
 
     def reduce(self, chain: Rows, mass: Tensor) -> Courtois:
         """Aggregate ``chain``, with the states of each block in the proportions of ``mass``."""

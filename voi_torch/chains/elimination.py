@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.linear import Envelope, entry_rows
+from voi_torch.chains.scatter import add_up
 
 _TINY = 1e-300
 _PANEL = 64
@@ -74,7 +75,7 @@ def solve_dense(rates: Tensor, roots: Tensor) -> Tensor:
         logs = _gth_logs(rates[failed])
         top = torch.full_like(logs, -torch.inf).scatter_reduce(1, roots[failed], logs, "amax")
         mass[failed] = (logs - top.gather(1, roots[failed])).exp()
-    return mass / torch.zeros_like(mass).scatter_add_(1, roots, mass).gather(1, roots)
+    return mass / add_up(mass, roots, n).gather(1, roots)
 
 
 def eliminate(rates: Tensor, n_targets: int) -> Tensor:

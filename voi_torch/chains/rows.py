@@ -203,7 +203,8 @@ class DenseRows(Rows):
         return type(self)(values)
 
     def add_entries(self, columns: Tensor, amounts: Tensor) -> Self:
-        return type(self)(self.values.scatter_add(2, columns[..., None], amounts[..., None]))
+        entries = self.values.gather(2, columns[..., None]) + amounts[..., None]
+        return type(self)(self.values.scatter(2, columns[..., None], entries))
 
     def reorder(self, order: np.ndarray) -> Self:
         return type(self)(self.values[:, torch.from_numpy(order).to(self.device)])

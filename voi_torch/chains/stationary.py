@@ -1,10 +1,12 @@
 """Stationary distributions of any chain: periodic, reducible or nearly uncoupled."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 import torch
+from scipy.sparse.linalg import LinearOperator
 from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
@@ -12,6 +14,7 @@ from voi_torch.chains.balance import follow_powers, iterate, solve_sparse
 from voi_torch.chains.elimination import normalise, solve_dense
 from voi_torch.chains.linear import entry_rows
 from voi_torch.chains.rows import DenseRows, Rows, membership
+from voi_torch.chains.scatter import add_up
 from voi_torch.chains.structure import find_classes, plainly_irreducible
 from voi_torch.chains.validation import read_transitions
 
@@ -35,7 +38,7 @@ class Occupancy(NamedTuple):
 
     def class_totals(self, amounts: Tensor) -> Tensor:
         """Give each state the sum of ``amounts [B, n]`` over its class."""
-        return torch.zeros_like(amounts).scatter_add_(1, self.roots, amounts).gather(1, self.roots)
+        return add_up(amounts, self.roots, amounts.shape[1]).gather(1, self.roots)
 
 
 def occupancy(rows: Rows) -> Occupancy:
@@ -84,16 +87,27 @@ def _view(rows: Any) -> sp.csr_array:
     return sp.csr_array(arrays, shape=rows.shape[1:])
 
 
+def _operator(matrix: Tensor) -> np.ndarray | LinearOperator:
+    """Let NumPy multiply by a matrix. On another device, only the vectors travel."""
+    if matrix.is_cpu:
+        return matrix.numpy()
+
+    def times(factor: Tensor, x: np.ndarray) -> np.ndarray:
+        return (factor @ torch.from_numpy(x).to(factor.device)).cpu().numpy()
+
+    products = partial(times, matrix), partial(times, matrix.T)
+    return LinearOperator(tuple(matrix.shape), *products, dtype=np.float64)
+
+
 def _solve_dense(rates: Tensor, roots: Tensor) -> Tensor:
     batch, n, _ = rates.shape
-    if batch == 1 and n >= _ITERATE_FROM and rates.device.type == "cpu":
-        matrix = rates[0].numpy()
+    if batch == 1 and n >= _ITERATE_FROM:
+        matrix = rates[0]
         if matrix.diagonal().max() > 0.9:
-            matrix = matrix.copy()
-            np.fill_diagonal(matrix, 0.0)
-        mass, trusted = iterate(matrix, roots[0].numpy(), 25 + n // 100)
+            matrix = matrix.clone().fill_diagonal_(0)
+        mass, trusted = iterate(_operator(matrix), roots[0].cpu().numpy(), 25 + n // 100)
         if trusted:
-            return torch.from_numpy(mass).unsqueeze(0)
+            return torch.from_numpy(mass).unsqueeze(0).to(rates.device)
     return solve_dense(rates, roots)
 
 

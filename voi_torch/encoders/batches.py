@@ -99,8 +99,10 @@ def stack(observations: Sequence[Any]) -> Any:
 
 
 def detach(observation: Any) -> Any:
-    """Return a copy that an environment which reuses its buffers cannot overwrite."""
-    return observation.copy() if type(observation) is np.ndarray else copy.deepcopy(observation)
+    """Return a copy on the host, which an environment which reuses its buffers cannot overwrite."""
+    if type(observation) is np.ndarray:
+        return observation.copy()
+    return copy.deepcopy(on_host(observation))
 
 
 class Repeated:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from voi_torch.encoders.base import describe
-from voi_torch.encoders.batches import Repeated
+from voi_torch.encoders.batches import Repeated, on_host
 
 _LARGEST = 1e300
 
@@ -49,7 +49,7 @@ class Bounds:
     def array(self, value: Any, batch_axes: int = 0) -> np.ndarray:
         """Return ``value`` as a numeric array, having checked its shape."""
         try:
-            array = np.asarray(value)
+            array = value if type(value) is np.ndarray else np.asarray(on_host(value))
         except (TypeError, ValueError):
             array = np.empty((), dtype=object)
         if array.dtype.kind not in "fiub":

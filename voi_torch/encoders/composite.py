@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from voi_torch.encoders.base import MAX_STATES, Encoder, NumberingEncoder, describe
-from voi_torch.encoders.batches import stacked
+from voi_torch.encoders.batches import on_host, stacked
 from voi_torch.encoders.discrete import row_major_strides
 from voi_torch.encoders.lookup import ArrayLookupEncoder
 
@@ -128,7 +128,8 @@ def select(observation: Any, paths: list[Path], *, batched: bool) -> Any:
     if len(values) == 1:
         return values[0]
     return np.concatenate(
-        [np.reshape(value, (len(value), -1) if batched else -1) for value in values], axis=-1
+        [np.reshape(on_host(value), (len(value), -1) if batched else -1) for value in values],
+        axis=-1,
     )
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from voi_torch.chains.scatter import add_up_rows
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -105,7 +107,7 @@ def standardised(x: Tensor) -> Tensor:
 
 def sums(x: Tensor, labels: Tensor, m: int = 0) -> Tensor:
     """Return the sum of the rows with each label, ``[m, ...]``."""
-    return x.new_zeros(m or int(labels.max()) + 1, *x.shape[1:]).index_add_(0, labels, x)
+    return add_up_rows(x, labels, m or int(labels.max()) + 1)
 
 
 def means(x: Tensor, labels: Tensor) -> Tensor:

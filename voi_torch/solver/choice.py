@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from voi_torch.chains.scatter import add_up
 from voi_torch.solver.exact import best_partitions
 from voi_torch.solver.hierarchy import labels_at, level_betas, merge_tree, split_groups
 from voi_torch.solver.knee import CLEAR, FEW, REAL, find_knee, measure_curve
@@ -220,6 +221,6 @@ def _finite_sample_count(problem: Problem, leaves: Tensor, slots: Tensor) -> Ten
     """
     m = slots.shape[1]
     alpha = group_totals(problem.weights, leaves, m).unsqueeze(1).expand(-1, m, -1)
-    nats = -plogp(torch.zeros_like(slots, dtype=alpha.dtype).scatter_add_(2, slots, alpha)).sum(-1)
+    nats = -plogp(add_up(alpha, slots, m)).sum(-1)
     reached = level_betas(problem, leaves, slots) <= 2 * problem.n_states / nats.exp()
     return reached.long().cumprod(1).sum(1)

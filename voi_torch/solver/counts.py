@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import Rows
+from voi_torch.chains.scatter import add_up
 from voi_torch.solver.block_search import assign_unvisited, block_table, partition_blocks
 from voi_torch.solver.choice import COUNT_SEED, Choice, Rule, choose_partition
 from voi_torch.solver.ends import Ends
@@ -153,7 +154,7 @@ def _evidence(counts: Rows, labels: Tensor) -> Tensor:
         cells = (seen_cells + prior).lgamma() - prior.lgamma()
         whole = torch.full_like(totals, concentration)
         options.append(
-            (whole.lgamma() - (whole + totals).lgamma()).sum(1).index_add(0, member, cells)
+            (whole.lgamma() - (whole + totals).lgamma()).sum(1) + add_up(cells, member, len(whole))
         )
     sizes = group_totals(ones, labels, m)
     rates_price = (sizes > 0).sum(1) * (totals / m).log1p().sum(1) / 2

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from voi_torch.solver.problem import Problem
 from voi_torch.solver.schedule import is_check, noise
+from voi_torch.solver.spectral import principal_axes
 from voi_torch.solver.terms import floored
 
 _BASIS = 6
@@ -62,11 +63,13 @@ def split_strengths(
                 following, norm = normalise(image, eps**0.5 * size + 16 * eps)
                 tridiagonal[..., step + 1, step] = norm.squeeze(1)
                 basis.append(following)
-        values, vectors = torch.linalg.eigh(tridiagonal)
+        values, vectors = principal_axes(tridiagonal.flatten(0, 1))
         direction = torch.zeros_like(psi)
-        for vector, weight in zip(basis, vectors[..., -1].unbind(-1), strict=True):
+        for vector, weight in zip(
+            basis, vectors[..., 0].view(*strength.shape, -1).unbind(-1), strict=True
+        ):
             direction.addcmul_(vector, weight.unsqueeze(1))
-        previous, strength = strength, values[..., -1]
+        previous, strength = strength, values[:, 0].view_as(strength)
         enough = strength - previous <= accuracy * strength + 16 * eps
         if bar is not None:
             enough |= strength + (strength - previous) < bar

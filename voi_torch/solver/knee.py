@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from voi_torch.chains.scatter import add_up
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.terms import floored
 
@@ -46,7 +47,7 @@ def measure_curve(problem: Problem, leaves: Tensor, slots: Tensor, gains: Tensor
 
     def pooled(values: Tensor) -> Tensor:
         totals = group_totals(values, leaves, m).unsqueeze(1).expand_as(slots)
-        return torch.zeros_like(totals).scatter_add_(2, slots, totals)
+        return add_up(totals, slots, m)
 
     freedom = weights.sum(1, keepdim=True) - (pooled(weights**2) / floored(pooled(weights))).sum(2)
     distortion = problem.distortion(problem.whole()).unsqueeze(1) - gains.cumsum(1)

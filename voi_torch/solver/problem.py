@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import Rows
+from voi_torch.chains.scatter import add_up
 from voi_torch.solver.terms import Merges, Term
 
 
@@ -123,10 +124,4 @@ class Problem:
 
 def group_totals(values: Tensor, labels: Tensor, n_groups: int) -> Tensor:
     """Add up one number per state within each group, giving ``[B, n_groups]``."""
-    # Doubles, so that the order of a CUDA scatter leaves no trace in a float32 search.
-    totals = values.new_zeros(len(values), n_groups, dtype=torch.float64)
-    if values.dtype == torch.float64 and values.is_cuda:
-        # Here the order would show, and this form adds in a fixed one.
-        members = torch.arange(len(labels), device=labels.device).unsqueeze(1)
-        return totals.index_put_((members, labels), values, accumulate=True)
-    return totals.scatter_add_(1, labels, values.double()).to(values.dtype)
+    return add_up(values.double(), labels, n_groups).to(values.dtype)

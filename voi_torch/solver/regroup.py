@@ -98,6 +98,8 @@ def choose_merges(costs: Tensor, partner: Tensor, quota: Tensor | int) -> Tensor
 
 def pool(x: Tensor, target: Tensor) -> Tensor:
     """Add each column of ``x``, ``[B, any, m]``, into the slot that ``target`` names."""
+    if not x.is_cpu and x.is_floating_point():  # A GPU's scatter adds in no fixed order.
+        return torch.bmm(x, membership(target, torch.ones_like(x[:, 0]), x.shape[2]))
     return torch.zeros_like(x).scatter_add_(2, target.unsqueeze(1).expand_as(x), x)
 
 

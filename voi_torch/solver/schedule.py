@@ -11,10 +11,11 @@ def noise(like: Tensor, shape: tuple[int, ...], seed: int, stream: int) -> Tenso
     """Return uniform numbers in [0, 1) that all members of a batch share.
 
     Each use has its own ``stream``, so it does not matter how many numbers other uses drew.
+    They are drawn on the host, so that every device gets the same.
     """
-    generator = torch.Generator(like.device).manual_seed((seed * 1_000_003 + stream) % 2**63)
-    values = torch.rand(shape, generator=generator, dtype=torch.float32, device=like.device)
-    return values.to(like.dtype)
+    generator = torch.Generator("cpu").manual_seed((seed * 1_000_003 + stream) % 2**63)
+    values = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+    return values.to(like.device, like.dtype)
 
 
 def is_check(iteration: int) -> bool:

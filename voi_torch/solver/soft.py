@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import membership
+from voi_torch.chains.scatter import add_up
 from voi_torch.solver.critical import split_strengths
 from voi_torch.solver.free_energy import (
     Bounded,
@@ -93,8 +94,7 @@ def solve_for_information(
         return psi, strength.where(strength > 0, 1).reciprocal(), strength >= 0
     groups = problem.gather(labels, m)
     slots, gains = merge_tree(problem, groups, n_tried=1)
-    shares = torch.zeros_like(slots, dtype=weights.dtype)
-    nats = -plogp(shares.scatter_add_(2, slots, groups.alpha.unsqueeze(1).expand_as(slots))).sum(2)
+    nats = -plogp(add_up(groups.alpha.unsqueeze(1).expand_as(slots), slots, m)).sum(2)
     level = (nats < limit).sum(1, keepdim=True).clamp_(max=m - 1)
     labels = labels_at(labels, slots, level.squeeze(1) + 1)
     beta = (floored(nats) / floored(gains.cumsum(1))).gather(1, level).squeeze(1)
@@ -224,15 +224,27 @@ def _merge(objective: FreeEnergy, psi: Tensor, greedy: Tensor | None) -> tuple[T
         costs, partner = best_partners(problem, groups, n_tried=1)
         alpha = groups.alpha, groups.alpha.gather(1, partner)
         costs = costs - tolerance(psi) * alpha[0].minimum(alpha[1])
+        alike = costs <= 0
         if greedy is not None:
             others = psi.gather(2, partner.unsqueeze(1).expand_as(psi))
             saved = _mixing(*alpha) - (weights @ _mixing(psi, others)).squeeze(1)
             costs -= saved.clamp_(min=0) * (greedy / objective.beta).unsqueeze(1)
         if not (costs <= 0).any():
             break
-        target = choose_merges(costs, partner, quota=0)
+        gaining = choose_merges(costs, partner, quota=0)
+        target = torch.where(alike.any(1, keepdim=True), _joined(alike, partner), gaining)
         psi, groups = pool(psi, target), groups.map(partial(pool, target=target))
     return psi, psi.any(1).sum(1) < before
+
+
+def _joined(alike: Tensor, partner: Tensor) -> Tensor:
+    """Send each slot that is like its partner far down the chain of such slots, ``[B, m]``."""
+    slots = torch.arange(alike.shape[1], device=alike.device).expand_as(partner)
+    partner = partner.where(alike, slots)
+    target = partner.minimum(slots).scatter_reduce(1, partner, slots, "amin")
+    for _ in range(3):
+        target = target.gather(1, target)
+    return target
 
 
 def _mixing(one: Tensor, other: Tensor) -> Tensor:

@@ -96,19 +96,36 @@ def cluster_directions(points: Tensor, weights: Tensor, n_groups: int, n_steps: 
     points = points / points.norm(dim=-1, keepdim=True)
     # Gaussian elimination pivots on one state of each group: its group-mates cancel out.
     leading = points[..., :n_groups] * (weights > 0).unsqueeze(-1)
-    factors = torch.linalg.lu_factor_ex(leading).LU[:, :n_groups]
-    lower = torch.linalg.solve_triangular(factors, leading, upper=True, left=False)
-    seeds = lower.nan_to_num_(0, 0, 0).max(1).indices
+    seeds = _pivots(leading)
     centres = points.gather(1, seeds.unsqueeze(-1).expand(-1, -1, points.shape[-1]))
     labels = torch.bmm(points, centres.mT).max(-1).indices
     return harden(Problem(weights, [SquaredTerm(points)]), labels, n_groups, n_steps)
+
+
+def _pivots(matrix: Tensor) -> Tensor:
+    """Return the rows that elimination picks from ``[B, n, k]``, which it may overwrite."""
+    k = matrix.shape[2]
+    if matrix.is_cpu:
+        factors = torch.linalg.lu_factor_ex(matrix).LU[:, :k]
+        lower = torch.linalg.solve_triangular(factors, matrix, upper=True, left=False)
+        return lower.nan_to_num_(0, 0, 0).max(1).indices
+    # A GPU factors matrices that are not square one at a time.
+    pivots = []
+    for _ in range(k):
+        pivots.append(matrix[..., :1].abs().argmax(1, keepdim=True))
+        row = matrix.gather(1, pivots[-1].expand(-1, -1, matrix.shape[2]))
+        ratios = (row[..., 1:] / row[..., :1]).nan_to_num_(0, 0, 0)
+        matrix = matrix[..., 1:].addcmul_(matrix[..., :1], ratios, value=-1)
+    return torch.cat(pivots, 1).squeeze(2)
 
 
 def principal_axes(gram: Tensor) -> tuple[Tensor, Tensor]:
     """Return the eigenvalues and eigenvectors of ``[B, k, k]``, largest first."""
     # In a matrix of low rank the rest decays towards underflow, where LAPACK fails to converge.
     least = gram.abs().amax((1, 2), keepdim=True) * torch.finfo(gram.dtype).eps ** 2
-    values, vectors = torch.linalg.eigh(gram.where(gram.abs() > least, 0))
+    # On a GPU, batches of more than about 32,000 are reported to fail.
+    parts = [torch.linalg.eigh(x) for x in gram.where(gram.abs() > least, 0).split(16_000)]
+    values, vectors = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
     return values.flip(-1).clamp_(min=0), vectors.flip(-1)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from voi_torch.chains.names import States, is_instance, read_names
 from voi_torch.chains.rows import DenseRows, Rows, SparseRows
+from voi_torch.chains.scatter import add_up
 from voi_torch.chains.validation import read_table
 
 #: Maps ``(sums, alpha, labels)`` to exact costs, ``[B, n, m]``; see ``Term.move_costs``.
@@ -327,7 +328,6 @@ def _distinct_entries(rows: SparseRows, entries: Tensor) -> tuple[SparseRows, Te
     keys, cell, size = torch.unique(
         levels.add_(rows.indices, alpha=2**15), return_inverse=True, return_counts=True
     )
-    # Doubles, so that the order of a CUDA scatter leaves no trace in the rounded mean.
-    total = size.new_zeros(len(keys), dtype=torch.float64).scatter_add_(0, cell, entries.double())
+    total = add_up(entries.double(), cell, len(keys))
     mean = (total / size).to(entries.dtype).unsqueeze(-1)
     return SparseRows(rows.indptr, cell, rows.values, len(keys)), keys >> 15, mean

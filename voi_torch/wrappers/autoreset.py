@@ -1,5 +1,6 @@
 """Recover the true transitions of a Gymnasium vector environment, in any autoreset mode."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from voi_torch.chains.states import to_numpy
 from voi_torch.encoders.batches import detach, unstack
 from voi_torch.wrappers.masks import Method, masks_of, vector_mask_method
 from voi_torch.wrappers.players import VectorStep
@@ -60,7 +62,7 @@ class EpisodeTracker:
         observations, info = self.env.reset(seed=seed, options=options)
         restarted = np.ones_like(self.finished)
         if mask is not None and not self._ignored(mask, observations):
-            restarted = np.asarray(mask, dtype=bool)
+            restarted = to_numpy(mask, "reset_mask").astype(bool)
         base = self.env.unwrapped
         if isinstance(base, AsyncVectorEnv) and not base.shared_memory and self._next_step:
             # Some releases of Gymnasium keep the pending resets here, and so restart them again.
@@ -74,7 +76,10 @@ class EpisodeTracker:
         return observations, info
 
     def step(self, actions: Any) -> tuple[VectorStep, Any]:
-        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        """Return the step on the host, and the environment's own five results."""
+        observations, rewards, terminated, truncated, info = results = self.env.step(actions)
+        if type(rewards) is not np.ndarray:
+            rewards, terminated, truncated = (to_numpy(x, "A step") for x in results[1:4])
         ended = np.logical_or(terminated, truncated)
         finals, real, idle = _NO_FINALS, None, self.finished
         if self._same_step:
@@ -86,7 +91,9 @@ class EpisodeTracker:
             real = ~idle if np.count_nonzero(idle) else None
         self._observations = observations
         self.masks = masks = self._going_on(masks_of(info, self._mask_method))
-        return VectorStep(observations, rewards, terminated, truncated, finals, real, masks), info
+        return VectorStep(
+            observations, rewards, terminated, truncated, finals, real, masks
+        ), results
 
     def _going_on(self, masks: Sequence[Any] | None) -> Sequence[Any] | None:
         return masks and [None if over else x for x, over in zip(masks, self.finished, strict=True)]
@@ -119,7 +126,7 @@ class WarmupSource:
             return step
         last = unstack(detach(step.observations))
         finals = {i: last[i] for i in np.flatnonzero(tracker.finished).tolist()}
-        step = detach(step._replace(observations=None, finals=finals))  # Buffers get reused.
+        step = copy.deepcopy(step._replace(observations=None, finals=finals))  # Buffers get reused.
         observations, _ = tracker.reset(None, {**self._options, "reset_mask": tracker.finished})
         return step._replace(observations=observations, masks=tracker.masks)
 

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from voi_torch.abstraction import StateAbstraction, raw
+from voi_torch.chains.states import to_numpy
 from voi_torch.encoders import MultiDiscreteEncoder
 from voi_torch.encoders.batches import detach, unstack
 from voi_torch.exploration.audit import Audit
@@ -123,7 +124,7 @@ class Player:
         self, environment: int, before: Any, mask: Any, action: int, after: Any, *outcome: Any
     ) -> None:
         assert self.history is not None
-        reward, terminated, truncated = (np.asarray(value).item() for value in outcome)
+        reward, terminated, truncated = (to_numpy(value, "A step").item() for value in outcome)
         self.history.add(environment, before, action, reward, after, terminated, truncated, mask)
         self.wanderer.note(reward, terminated)
 
@@ -170,7 +171,7 @@ class _OnePlayer(Player):
         if self.history is not None:
             self.keep(0, before, mask, action, self.observation, reward, terminated, truncated)
         if self.audit is not None:
-            self.audit.note(0, float(np.asarray(reward).item()), terminated, truncated)
+            self.audit.note(0, float(to_numpy(reward, "The reward").item()), terminated, truncated)
         self.steps_since_end += 1
         if terminated or truncated:
             self.time_limit = max(self.time_limit, self.steps_since_end * bool(truncated))

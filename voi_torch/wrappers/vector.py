@@ -62,13 +62,13 @@ class AggregateObservation(BatchedCore, VectorWrapper):
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
         """Step all environments, count the true transitions, and return their groups."""
         departure = self._before_step(actions)
-        step, info = self._tracker.step(actions)
+        step, (_, *outcomes, info) = self._tracker.step(actions)
         emitted, states, successors = self._see_step(departure, step)
         info = _with_states(info, states, self._everyone)
         if step.finals:
             self._map_finals(info, step.finals, successors)
         shown = self._shown(step.observations, emitted)
-        return shown, step.rewards, step.terminated, step.truncated, info
+        return shown, *outcomes, info
 
     def action_masks(self) -> np.ndarray:
         """Return which actions are legal now in each environment."""

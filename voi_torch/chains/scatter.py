@@ -1,0 +1,23 @@
+"""Sums by label that come out the same at every run, also on a GPU."""
+
+import torch
+from torch import Tensor
+
+
+def add_up(values: Tensor, labels: Tensor, n_labels: int) -> Tensor:
+    """Add up the last axis of ``values`` by ``labels``, of the same shape: ``[..., n_labels]``."""
+    totals = values.new_zeros(*values.shape[:-1], n_labels)
+    if values.is_cpu or not values.is_floating_point():
+        return totals.scatter_add_(-1, labels, values)
+    # A GPU's scatter adds in no fixed order. This form sorts first.
+    firsts = torch.arange(0, totals.numel(), n_labels, device=values.device)
+    cells = labels + firsts.view(*values.shape[:-1], 1)
+    return totals.view(-1).index_put((cells,), values, accumulate=True).view_as(totals)
+
+
+def add_up_rows(rows: Tensor, labels: Tensor, n_labels: int) -> Tensor:
+    """Add up the first axis of ``rows`` by ``labels``, ``[N]``, giving ``[n_labels, ...]``."""
+    totals = rows.new_zeros(n_labels, *rows.shape[1:])
+    if rows.is_cpu:
+        return totals.index_add_(0, labels, rows)
+    return totals.index_put((labels,), rows, accumulate=True)
