@@ -85,12 +85,6 @@ def ppo_on_grid(seed: int, method: str) -> float:
     return np.inf
 
 
-def lunar_lander() -> gym.Env:
-    """Its observations leave their declared space, which the wrapper refuses."""
-    space = gym.spaces.Box(-np.inf, np.inf, (8,), np.float32)
-    return gym.wrappers.TransformObservation(gym.make("LunarLander-v3"), np.asarray, space)
-
-
 def minigrid() -> gym.Env:
     from minigrid.wrappers import ImgObsWrapper
 
@@ -104,7 +98,7 @@ def breakout() -> gym.Env:
 
 
 OUTSIDE = {
-    "LunarLander-v3": (lunar_lander, {}),
+    "LunarLander-v3": (partial(gym.make, "LunarLander-v3"), {}),
     "Pendulum-v1": (partial(gym.make, "Pendulum-v1"), {"action_bins": 3}),
     "MiniGrid DoorKey-5x5": (minigrid, {}),
     "MinAtar Breakout": (breakout, {}),
