@@ -128,3 +128,17 @@ def test_the_chosen_count_does_not_depend_on_the_seed(network):
 def test_halving_a_ring_is_no_knee(n):
     ring = sum(np.roll(np.eye(n), step, 1) for step in (-1, 0, 1)) / 3
     assert not aggregate(ring, effort=0).clear_knee
+
+
+@pytest.mark.parametrize("family", [cases.nested, partial(cases.dense, unequal=True)])
+def test_the_curve_reaches_a_knee_behind_a_lesser_gap(family):
+    case = family(240, 40, seed=100)
+    assert oracle.ari(case.truth, aggregate(case.matrix).labels) == 1
+
+
+def test_a_knee_with_a_close_rival_is_not_clear():
+    # Nine states in four blocks of two families: the finer knee is often faint.
+    batch = np.stack([cases.nested(9, 4, seed).matrix for seed in range(40)])
+    result = aggregate(batch)
+    missed = result.n_groups != 4
+    assert 2 * (missed & result.clear_knee).sum() < missed.sum()

@@ -65,7 +65,9 @@ def choose_partition(
             )
         if choice.clear.all():
             return choice
-        n_levels = max(n_levels, int(gap.max()) * 5 // 4)
+        # A lesser gap further down may be the finest knee, so the curve must reach it too.
+        lesser = _last_gap(values, least_value=0.25, enough=1.25)
+        n_levels = max(n_levels, int(gap.maximum(lesser).max()) * 5 // 4)
         if attempt == 0 and (values[:, 0] < 0.25).all():
             spectrum = converge_spectrum(problem, spectrum, max_rounds=2)
         elif values.shape[1] < most and (values[:, -1] > 0.1 * values[:, 0]).any():
@@ -111,10 +113,10 @@ def _choose_among_optima(problem: Problem, max_groups: int, least_gain: Tensor) 
     return Choice(place_weightless(problem, labels, n), clear & (count <= max_groups))
 
 
-def _last_gap(values: Tensor) -> Tensor:
-    """Return the group count where the spectrum last halves, or else drops most; 0 if nowhere."""
-    drops = values[:, :-1] / floored(values[:, 1:]) * (values[:, :-1] > 1e-3 * values[:, :1])
-    wide = drops >= drops.amax(1, keepdim=True).clamp(1.25, 2)
+def _last_gap(values: Tensor, least_value: float = 1e-3, enough: float = 2) -> Tensor:
+    """Return the group count where the spectrum last drops enough, or else most; 0 if nowhere."""
+    drops = values[:, :-1] / floored(values[:, 1:]) * (values[:, :-1] > least_value * values[:, :1])
+    wide = drops >= drops.amax(1, keepdim=True).clamp(1.25, enough)
     return (wide * torch.arange(2, values.shape[1] + 1, device=values.device)).amax(1)
 
 

@@ -71,26 +71,26 @@ def find_knee(curve: Curve, n_states: int, floor: Tensor | None = None) -> Knee:
     ]
     chance = (curve.freedom.unsqueeze(2) - curve.freedom.unsqueeze(1)) * curve.distortion[:, None]
     # Beside a very sharp knee, a finer one must be sharper too, or it is the end of some noise.
-    blunt = sharpness.unsqueeze(1) < sharpness.clamp(max=1e4).pow(0.6).unsqueeze(2)
+    keenness = sharpness.unsqueeze(1) / floored(sharpness.clamp(max=1e4).pow(0.6)).unsqueeze(2)
     coarser = (levels.unsqueeze(1) < levels) & (best >= CLEAR).unsqueeze(2)
 
-    def finest(least: Tensor, real: float) -> Tensor:
+    def finest(least: Tensor, wariness: float) -> Tensor:
         bends = (sharpness >= least) & (sharpness > 0)
-        refuted = (bends.unsqueeze(2) & coarser & (blunt | (gained < real * chance))).any(1)
+        weak = (keenness < wariness) | (gained < wariness * REAL * chance)
+        refuted = (bends.unsqueeze(2) & coarser & weak).any(1)
         return (levels * (bends & ~refuted)).amax(1)
 
     least = (0.9 * best).clamp(max=CLEAR)
-    count = finest(least, REAL)
+    count = finest(least, 1)
     # A knee is clear only if neither a bolder nor a warier reading finds another.
-    clear = finest(least, 1.4 * REAL) == count
-    clear &= finest((0.55 * best).clamp(_NEARLY, CLEAR), REAL / 1.4) == count
+    clear = finest(least, 1.4) == count
+    clear &= finest((0.55 * best).clamp(_NEARLY, CLEAR), 1 / 1.4) == count
     if n_states > FEW:
         # A long, smooth curve has no bend to speak of: keep the splits that gain above the mean.
         above = (gains >= gains[:, 1:].mean(1, keepdim=True)) & (sharpness > 0)
-        smooth = (levels * above).amax(1)
-        # If a knee among those nearly counts, stop there, lest rounding decide between far counts.
-        smooth = smooth.where(best[:, 0] < _NEARLY, smooth.minimum(count))
-        count = count.where(best[:, 0] >= CLEAR, smooth)
+        # But a bend that is nearly a knee is kept, unless the curve ends too soon after to tell.
+        kept = (best[:, 0] >= CLEAR) | ((best[:, 0] >= _NEARLY) & (count + 3 < len(levels)))
+        count = count.where(kept, (levels * above).amax(1))
     sharp = (best[:, 0] >= CLEAR) | (count == 0)
     return Knee(count.clamp(min=1), sharp, sharp & clear)
 
