@@ -119,3 +119,13 @@ def test_states_that_were_never_left_by_chance_are_no_ends(per_state, length):
     weights = evaluate_partition(counts, np.zeros(n), counts=True).weights
 
     np.testing.assert_allclose(weights, counts.sum(1) / counts.sum())
+
+
+def test_a_stray_state_among_many_ends_does_not_add_groups():
+    counts = np.zeros((9, 9))
+    counts[:2, :2], counts[0, 2:] = 500, [200] * 6 + [1]
+
+    result = aggregate(counts, 3, counts=True)
+
+    assert result.n_groups <= 3
+    assert result.phi.diagonal().max() == pytest.approx(1)

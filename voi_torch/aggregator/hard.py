@@ -75,7 +75,7 @@ def _ordinary_budget(given: Input, options: Options, capacity: int) -> int:
     roomy = Ends(given.problem, given.ends, capacity + n_ends, capacity)
     counts = in_observations(given.counts, fill=False)
     needed = partition_counts(counts, roomy, False, options.seed, effort=0).labels
-    return max(capacity - n_ends, int(needed[~given.ends].max()) + 1)
+    return max(capacity - n_ends, int(needed[weighted & ~given.ends].max()) + 1)
 
 
 def _search_moves(given: Input, options: Options, capacity: int, start: Tensor | None) -> Choice:
