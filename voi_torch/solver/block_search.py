@@ -1,31 +1,41 @@
 """The search for blocks in scarce counts, from the starts to the final labels."""
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import Rows, membership
+from voi_torch.solver.block_checks import block_table, explained, misfit
 from voi_torch.solver.block_start import degree_start, set_apart, spectral_start
 from voi_torch.solver.blocks import ChainMixture, choose_blocks, row_problem
 from voi_torch.solver.choice import Choice
 from voi_torch.solver.mixture import fit_mixture
 from voi_torch.solver.problem import group_totals
 from voi_torch.solver.regroup import close_gaps
-from voi_torch.solver.terms import floored
 from voi_torch.solver.tracking import track
+
+
+class Doubts(NamedTuple):
+    """What the blocks of each member may have missed, ``[B]``."""
+
+    structure: Tensor
+    """Part of the spectrum that stands above the noise."""
+    detail: Tensor
+    """Only differences between single entries. This is checked if the count is given."""
 
 
 def partition_blocks(
     counts: Rows, n_groups: int | None, max_groups: int, seed: int, start: Tensor | None
-) -> tuple[Rows, Choice, Tensor]:
-    """Return the counts that were fitted, the blocks, and whether those may miss something."""
+) -> tuple[Rows, Choice, Doubts]:
+    """Return the counts that were fitted, the blocks, and what those may miss."""
     caps, sticky = _self_transition_caps(counts)
     whole = counts.to(torch.float32)
     links = whole.cap_diagonal(caps)
     # One group has no features to grow from, so it is no start.
     first = start if start is not None and start.any(1).all() else None
-    blocks, doubtful = _fit_links(links, n_groups, max_groups, seed, first)
+    blocks, doubts = _fit_links(links, n_groups, max_groups, seed, first)
     if len(marked := sticky.any(1).nonzero().squeeze(1)):
         labels = blocks.labels[marked]
         if n_groups:
@@ -36,7 +46,7 @@ def partition_blocks(
         blocks = blocks.replace(
             marked, _fit(links.select(marked), psi, n_groups, max_groups, seed)[0]
         )
-    return links, blocks, doubtful
+    return links, blocks, doubts
 
 
 def _self_transition_caps(counts: Rows) -> tuple[Tensor, Tensor]:
@@ -74,8 +84,8 @@ def _fit(
 
 def _fit_links(
     links: Rows, n_groups: int | None, max_groups: int, seed: int, start: Tensor | None
-) -> tuple[Choice, Tensor]:
-    """Fit the block likelihood. Also says whether the blocks may have missed something."""
+) -> tuple[Choice, Doubts]:
+    """Fit the block likelihood."""
     n, totals = links.shape[1], links.row_sums()
     m = min(n_groups or min(16, max_groups), n)
     if start is None:
@@ -91,24 +101,12 @@ def _fit_links(
         choice = choice.replace(members[found], Choice(*(x[found] for x in again)))
     if not totals.all():
         choice = choice._replace(labels=assign_unvisited(links, choice.labels))
-    doubtful = excess > 0
-    if doubtful.any():
-        doubtful &= ~choice.clear | (_explained(links, choice.labels) < 0.9 * excess)
-    return choice, doubtful
-
-
-def block_table(links: Rows, labels: Tensor) -> Tensor:
-    """Return the counts from each block to each, ``[B, m, m]``."""
-    ones = torch.ones_like(labels, dtype=links.dtype)
-    hard = membership(labels, ones, int(labels.max()) + 1)
-    return torch.bmm(hard.mT, links.matmul(hard))
-
-
-def _explained(links: Rows, labels: Tensor) -> Tensor:
-    """Return the sum of the reduced chain's σ², ``[B]``."""
-    table = block_table(links, labels)
-    expected = floored(table.sum(1, keepdim=True) * table.sum(2, keepdim=True))
-    return (table.square() / expected).sum((1, 2)) - 1
+    doubtful, rough = excess > 0, torch.zeros_like(lost)
+    if n_groups or doubtful.any():
+        table = block_table(links, choice.labels)
+        doubtful &= ~choice.clear | (explained(table) < 0.9 * excess)
+        rough = misfit(links, choice.labels, table) & ~doubtful if n_groups else rough
+    return choice, Doubts(doubtful, rough)
 
 
 def assign_unvisited(counts: Rows, labels: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from voi_torch.chains.rows import Rows
 from voi_torch.chains.scatter import add_up
-from voi_torch.solver.block_search import assign_unvisited, block_table, partition_blocks
+from voi_torch.solver.block_search import assign_unvisited, partition_blocks
 from voi_torch.solver.choice import COUNT_SEED, Choice, Rule, choose_partition
 from voi_torch.solver.ends import Ends
 from voi_torch.solver.problem import Problem, group_totals
@@ -60,14 +60,13 @@ def partition_counts(
         return choice
 
     first = None if start is None else start[members]
-    links, blocks, doubtful = partition_blocks(
+    links, blocks, doubts = partition_blocks(
         counts.select(members), n_groups, max_groups, seed if fill else COUNT_SEED, first
     )
     blocks = blocks._replace(labels=ends.select(members).attach(blocks.labels))
     choice = choice.replace(members, blocks)
-    trials = [(doubtful, start, effort)]
-    if fill:  # Blocks that only miss some detail are a good start for the rows.
-        trials.append((~doubtful & _misfit(links, blocks.labels), choice.labels, 0))
+    # Blocks that only miss some detail are a good start for the rows.
+    trials = (doubts.structure, start, effort), (doubts.detail, choice.labels, 0)
     for marked, first, heat in trials:
         if len(rivals := marked.nonzero().squeeze(1)):
             rows = fit_rows(members[rivals], first, heat)
@@ -77,35 +76,6 @@ def partition_counts(
             wins = _rows_win(part, rows.labels, blocks.labels[rivals], fill)
             choice = choice.replace(members[rivals[wins]], Choice(*(x[wins] for x in rows)))
     return choice
-
-
-def are_few(totals: Tensor) -> Tensor:
-    """Say whether rows with these totals are so short that noise could fill the whole spectrum."""
-    return totals.sum(1) <= 4 * totals.count_nonzero(1)
-
-
-def _misfit(links: Rows, labels: Tensor) -> Tensor:
-    """Say whether the counts fail to confirm that blocks and noise are all there is, ``[B]``.
-
-    They do if two counts share an entry more or less often than the blocks predict, or if they are
-    too few to tell.
-    """
-
-    def pairs(x: Tensor) -> Tensor:
-        return x * (x - 1)
-
-    def chance(totals: Tensor) -> Tensor:
-        """Return how often two counts of a block belong to the same state, ``[B, m]``."""
-        together = pairs(group_totals(totals, labels, m)).clamp_(min=1)
-        return group_totals(pairs(totals), labels, m) / together
-
-    # The blocks say nothing of self-transitions.
-    m, stays = int(labels.max()) + 1, links.diagonal()
-    totals, arrivals = links.row_sums() - stays, links.transpose().row_sums() - stays
-    table = pairs(block_table(links, labels) - group_totals(stays, labels, m).diag_embed())
-    expected = torch.einsum("bj,bjk,bk->b", chance(totals), table, chance(arrivals))
-    seen = (links.sum_rows(links.values.square()) - stays.square() - totals).sum(1)
-    return are_few(totals) | ((seen - expected).abs() > 4 * (2 * expected.clamp(min=1)).sqrt())
 
 
 def _rows_win(links: Rows, rows: Tensor, blocks: Tensor, fill: bool) -> Tensor:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import Rows
-from voi_torch.solver.counts import are_few, count_problem
+from voi_torch.solver.block_checks import are_few
+from voi_torch.solver.counts import count_problem
 from voi_torch.solver.spectral import leading_spectrum
 from voi_torch.solver.terms import floored
 
