@@ -171,7 +171,7 @@ def test_rounded_rows_are_normalised_in_a_copy():
         (lambda: TabularMDP(np.eye(2), [0, np.nan]), "reward of state 1, action 0 is nan"),
         (lambda: TabularMDP(np.eye(2), [0, 0, 0]), r"Pass shape \(2, 1\)"),
         (lambda: TabularMDP(np.eye(2), [0, 0], [0, 1]), "leave out the steps that terminate"),
-        (lambda: TabularMDP(np.eye(2), [0, 0]).solve(1.0), "from 0 to 0.9999999"),
+        (lambda: TabularMDP(np.eye(2), [0, 0]).solve(1.1), "from 0 to 0.9999999"),
         (lambda: TabularMDP(np.eye(2), [1e307, 0]).solve(0.99), "overflow"),
         (lambda: TabularMDP(np.eye(2), [0, 0]).evaluate([0, -1]), r"policy\[1\] is -1"),
         (lambda: TabularMDP(np.eye(2), [0, 0]).evaluate([[1], [0.5]]), "policy of state 1"),

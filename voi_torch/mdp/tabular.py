@@ -11,6 +11,7 @@ from voi_torch.chains.states import read_count, read_states, to_numpy
 from voi_torch.chains.validation import MAX_STATES
 from voi_torch.mdp import tables
 from voi_torch.mdp.bellman import evaluate_chain, optimal_q_values
+from voi_torch.mdp.episodic import solve_episodic
 
 # Nearer to 1, rounding in the values hides the differences between actions.
 _MAX_DISCOUNT = 0.9999999
@@ -136,7 +137,7 @@ class TabularMDP:
         """Return the optimal values, action values and policy.
 
         Args:
-            discount: From 0 to 0.9999999.
+            discount: From 0 to 0.9999999, or 1 if episodes can end.
             values: A guess to start from, ``[n]``, such as the values of a similar model.
             tolerance: The error allowed in the values, relative to the largest of them.
         """
@@ -145,10 +146,12 @@ class TabularMDP:
             values = to_numpy(values, "values").astype(np.float64)
             if values.shape != (self.n_states,) or not np.isfinite(values).all():
                 raise ValueError(f"values must be {self.n_states} finite numbers, one a state.")
-        q = optimal_q_values(
-            self.matrix, self._rewards, discount, self._terminates, values, tolerance
-        )
-        policy = q.argmax(axis=1)
+        if discount == 1:
+            q, policy = solve_episodic(self.matrix, self._rewards, self._terminations, tolerance)
+        else:
+            model = self.matrix, self._rewards, discount, self._terminates
+            q = optimal_q_values(*model, values, tolerance)
+            policy = q.argmax(axis=1)
         return Solution(
             self._tensor(q.take(self._pairs(policy))), self._tensor(q), self._tensor(policy)
         )
@@ -157,21 +160,23 @@ class TabularMDP:
         """Return the values ``[n]`` of actions ``[n]`` or action probabilities ``[n, A]``."""
         discount = _read_discount(discount)
         policy = tables.read_policy(policy, self.n_states, self.n_actions)
+        columns = self.matrix, self._rewards.ravel(), self._terminations.ravel()
         if policy.ndim == 1:
-            pairs = self._pairs(policy)
-            chain, rewards = self.matrix[pairs], self._rewards.take(pairs)
+            chain, rewards, ends = (column[self._pairs(policy)] for column in columns)
         else:
             pairs = np.flatnonzero(policy)
             mix = sp.csr_array(
                 (policy.take(pairs), (pairs // self.n_actions, pairs)),
                 shape=(self.n_states, policy.size),
             )
-            chain, rewards = mix @ self.matrix, mix @ self._rewards.ravel()
+            chain, rewards, ends = (mix @ column for column in columns)
         if not (available := np.isfinite(rewards)).all():
             raise ValueError(
                 f"In state {available.argmin()} the policy takes an action that is not available "
                 "(its reward is -inf). Give that action probability 0."
             )
+        if discount == 1:
+            return self._tensor(solve_episodic(chain, rewards[:, None], ends, tolerance)[0][:, 0])
         return self._tensor(evaluate_chain(chain, rewards, discount, self._terminates, tolerance))
 
     def lift(self, policy: Any, labels: Any) -> Tensor:
@@ -235,9 +240,6 @@ class TabularMDP:
 
 
 def _read_discount(discount: float) -> float:
-    if not 0 <= discount <= _MAX_DISCOUNT:
-        raise ValueError(
-            f"discount must be from 0 to {_MAX_DISCOUNT}, but is {discount}. "
-            "For undiscounted episodes use a value such as 0.999999."
-        )
+    if not (0 <= discount <= _MAX_DISCOUNT or discount == 1):
+        raise ValueError(f"discount must be from 0 to {_MAX_DISCOUNT}, or 1, but is {discount}.")
     return float(discount)
