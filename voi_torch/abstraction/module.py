@@ -123,12 +123,13 @@ class StateAbstraction(Inspection, Persistence):
     ) -> None:
         """Count one step given as scalars, and refit if that is due. Bad input changes nothing."""
         if self.training:
-            with self._lock:
-                steps = self.counts.record(state, action, reward, next_state, terminated, truncated)
-                if self._actor is not None:
-                    self._teach(state, action, reward, next_state, terminated)
-                if steps >= self._next:
-                    self._tend(steps, 0)
+            steps = self.counts.record(state, action, reward, next_state, terminated, truncated)
+            if self._actor is not None or steps >= self._next:
+                with self._lock:
+                    if self._actor is not None:
+                        self._teach(state, action, reward, next_state, terminated)
+                    if steps >= self._next:
+                        self._tend(steps, 0)
 
     def observe(
         self,

@@ -24,7 +24,7 @@ def watch(counts: TransitionCounts, fit: Fit, cells: bool) -> Fit:
     # A look costs as much as the table is long.
     due = steps + max(WATCH_INTERVAL, len(counts.ledger.keys) // 8)
     after = replace(fit, watched=steps, watch_due=due)
-    if counts.forgetting is not None:
+    if counts.forgetting is not None or not (decoded or counts.ledger.varies):
         return after
     states, ground, latest = counts.split(n_new)
     units, every = unit_of(fit, states), ground

@@ -152,10 +152,9 @@ class TransitionCounts:
     def restrict(self, states: Any, masks: Any) -> None:
         """Say which actions are legal in a state, or in each of a batch: 1 for those, else 0."""
         if type(states) is int and type(masks) is np.ndarray:
-            # A state mostly shows the mask that it showed last, and reading one costs ten steps.
-            if self._last_masks.get(states) != (digest := hash(masks.tobytes())):
+            if not self.knows(states, masks):
                 self.restrict([states], masks[None])
-                self._last_masks[states] = digest
+                self._last_masks[states] = hash(masks.tobytes())
             return
         states = read_indices(states, "state", self.n_states)
         masks = read_mask(masks, self.n_actions)
@@ -167,6 +166,10 @@ class TransitionCounts:
         with self.lock:
             for state, mask in zip(states.flat, masks.reshape(-1, self.n_actions), strict=True):
                 self.masks.note(int(state), mask)
+
+    def knows(self, state: int, mask: Any) -> bool:
+        """Say whether this is the state's last mask. It mostly is, and reading one is slow."""
+        return type(mask) is np.ndarray and self._last_masks.get(state) == hash(mask.tobytes())
 
     def flush(self) -> None:
         """Count the buffered steps now. This never changes a result."""

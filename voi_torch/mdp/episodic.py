@@ -38,7 +38,7 @@ def solve_episodic(
         exits[pairs[resting]] = True
         if (lost := _way_out(links, pairs, exits, n_actions) < 0).any():
             raise ValueError(
-                f"From state {lost.argmax()} an episode can earn rewards for ever, so at discount 1 "
+                f"From state {lost.argmax()} an episode can earn for ever, so at discount 1 "
                 "its value is not finite. Use a discount below 1."
             )
 

@@ -59,6 +59,19 @@ class Ledger:
             return self.sums
         return self.sums * 2 ** (self._epoch(self.steps) - self._age(self.steps))
 
+    @property
+    def varies(self) -> bool:
+        """Whether any pair has had two outcomes or two rewards. A time limit is no outcome."""
+        pairs, successors, endings = self.columns(self.keys)
+        outcomes = np.where(endings == TERMINATED, ~successors, successors)
+        weights, rewards, squares = self.sums
+        paid = rewards / np.where(weights > 0, weights, 1)
+        differs = (np.diff(outcomes) != 0) | ~np.isclose(paid[1:], paid[:-1], 1e-9, 0)
+        return bool(
+            (differs & (np.diff(pairs) == 0)).any()
+            or (squares > paid * rewards * (1 + 1e-10)).any()
+        )
+
     def with_steps(self, batch: np.ndarray) -> Self:
         """Count an array of ``STEP``."""
         endings = np.where(batch["terminated"], TERMINATED, batch["truncated"] * TRUNCATED)

@@ -166,7 +166,7 @@ def _settle(
         merged = torch.zeros_like(done)
         if rough or spent or not done.all():  # Otherwise the groups have been tested as they are.
             # Early on, groups that will part may still look better together.
-            eager = (done | (spent >= _FIRST_STEPS)) if greedy else None
+            eager = (done | (spent >= 2 * _FIRST_STEPS)) if greedy else None
             relaxed, merged = _merge(part, relaxed, eager)
         psi, converged[members] = _put(psi, members, relaxed), done & ~merged
         objective.beta = objective.beta.index_copy(0, members, part.beta)

@@ -234,7 +234,7 @@ class WrapperCore:
             self._monitor.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_guard"}
+        return {name: x for name, x in vars(self).items() if name not in ("_guard", "_knows")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

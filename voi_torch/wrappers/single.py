@@ -106,21 +106,16 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
                 self._abstraction.keep_examples(state, observation)
         if not (terminated or truncated):
             self._mask = mask = self._mask_method() if self._mask_method else info.get(masks.KEY)
-            if mask is not None and source is not None:
+            if mask is not None and source is not None and not self._knows(state, mask):
                 self._restrict(state, mask)
             self._state = state
         if source is not None:
             self._record(source, index, reward, state, terminated, truncated)
         info[GROUND_STATE] = state
+        shown = self._emit_one(state)
         if self._keeps:
-            return (
-                self._shown(observation, self._emit_one(state)),
-                reward,
-                terminated,
-                truncated,
-                info,
-            )
-        return self._emit_one(state), reward, terminated, truncated, info
+            shown = self._shown(observation, shown)
+        return shown, reward, terminated, truncated, info
 
     def action_masks(self) -> np.ndarray:
         """Return which actions are legal now, in the form that MaskablePPO asks for."""
@@ -138,6 +133,7 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
         self._plain_states = abstraction.n_states if counts_from_zero else 0
         counts_from_zero = type(actions) is DiscreteActions and actions.start == 0
         self._plain_actions = actions.n_actions if counts_from_zero else 0
+        self._knows = abstraction.counts.knows
         self._record: Callable[..., None] = abstraction.record
         self._emit_one: Callable[[int], Any] = self._psi if self._soft else abstraction.id_of
 
