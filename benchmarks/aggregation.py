@@ -172,11 +172,6 @@ def extremes(seed: int) -> None:
             f"ARI {ari(case.truth, run.result):.4f}",
         ]
     )
-    case = cases.dense(200, 2, seed, inside=0.8)
-    beta = 1.005 * float(aggregate(case.matrix, 1).critical_beta)
-    run = measure(partial(aggregate, case.matrix, beta=beta))
-    outcome = f"{run.result.n_groups} groups, converged: {bool(run.result.converged)}"
-    row(["dense 200/2 at 1.005 β_c", duration(run.seconds), f"{run.megabytes:.0f} MB", outcome])
 
 
 def main(seed: int = 0, data: Path | None = None) -> None:
