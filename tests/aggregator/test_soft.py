@@ -157,6 +157,14 @@ def test_the_noise_of_counts_adds_no_group(settings, n, steps):
     assert aggregate(case.matrix, counts=True, **settings).n_groups == 6
 
 
+def test_rows_of_a_large_chain_that_hardly_differ_split_at_their_critical_beta():
+    sides = np.repeat([-1, 1], 100)
+    matrix = (1 + 1e-4 * np.outer(sides, sides)) / 200  # Its critical beta is 1e8.
+
+    assert float(aggregate(matrix, 2).path[1].beta) == pytest.approx(1e8, rel=1e-4)
+    assert [int(aggregate(matrix, beta=beta).n_groups) for beta in (0.5e8, 2e8)] == [1, 2]
+
+
 def test_duplicate_groups_are_merged(device):
     matrix = torch.tensor(np.kron(0.7 * np.eye(3) + 0.1, np.full((3, 3), 1 / 3)), device=device)
     result = aggregate(matrix, beta=10.0, start=np.arange(9))

@@ -39,8 +39,9 @@ class FreeEnergy:
     def select(self, members: Tensor) -> Self:
         return replace(self, problem=self.problem.select(members), beta=self.beta[members])
 
-    def to(self, dtype: torch.dtype) -> Self:
-        return replace(self, problem=self.problem.to(dtype), beta=self.beta.to(dtype))
+    def to(self, problem: Problem) -> Self:
+        """Return this objective for the same problem in another precision."""
+        return replace(self, problem=problem, beta=self.beta.to(problem.weights.dtype))
 
     def logits(self, groups: Groups) -> Tensor:
         """Return the log of the update, less a constant in each row. All are finite."""

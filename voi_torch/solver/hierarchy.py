@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.solver.critical import split_strengths
-from voi_torch.solver.problem import Groups, Problem
+from voi_torch.solver.problem import Groups, Problem, suits_float32
 from voi_torch.solver.regroup import best_partners, close_gaps, pool
 from voi_torch.solver.schedule import SMALL
 
@@ -59,17 +59,20 @@ def level_betas(problem: Problem, leaves: Tensor, slots: Tensor) -> Tensor:
     if m == 1:
         return torch.zeros_like(problem.weights[:, :1])
     parents, dtype = split_groups(slots), problem.weights.dtype
-    if batch * problem.n_entries > SMALL:
-        problem = problem.to(torch.float32)
     singles = torch.eye(m, dtype=torch.bool, device=slots.device).expand(batch, -1, -1)
     leaving = slots[:, :-1] != slots[:, 1:]
-    of_parents, of_singles, sides = (
-        x.mT.to(problem.weights.dtype).gather(1, leaves.unsqueeze(-1).expand(-1, -1, x.shape[1]))
+    marks = [
+        x.mT.gather(1, leaves.unsqueeze(-1).expand(-1, -1, x.shape[1]))
         for x in (parents, singles, leaving)
-    )
-    strengths = split_strengths(problem, of_parents, start=sides)[0].to(dtype)
+    ]
+    narrow = problem.narrowed() if batch * problem.n_entries > SMALL else problem
+    for version in (narrow, problem):
+        of_parents, of_singles, sides = (x.to(version.weights.dtype) for x in marks)
+        strengths = split_strengths(version, of_parents, start=sides)[0].to(dtype)
+        if version is problem or suits_float32(strengths[:, 0]):
+            break
     weakest = strengths.amin(1, keepdim=True)
-    current, betas = split_strengths(problem, of_singles, bar=weakest)[0].to(dtype), []
+    current, betas = split_strengths(version, of_singles, bar=weakest)[0].to(dtype), []
     for k in range(m - 2, -1, -1):
         current = torch.where(parents[:, k], strengths[:, k : k + 1], current)
         betas.append(current.amax(1).reciprocal())

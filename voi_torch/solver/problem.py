@@ -56,6 +56,11 @@ class Problem:
             return self
         return self._map(self.weights.to(dtype), lambda rows: rows.to(dtype))
 
+    def narrowed(self) -> Problem:
+        """Return it in float32, unless some weights are too light for that to notice."""
+        faint = (self.weights > 0) & (self.weights < 1e-6 / self.n_states)
+        return self.to(torch.float64 if faint.any() else torch.float32)
+
     def select(self, members: Tensor) -> Problem:
         """Return these members, whose indices are distinct and in order."""
         if len(members) == self.batch:
@@ -120,6 +125,11 @@ class Problem:
         """Return the update's response to a shift of mass, whose eigenvalues are ``1 / β_c``."""
         parts = [term.linearise(sums, groups.alpha) for term, sums in self.each(groups)]
         return lambda shift: total(part(shift) for part in parts)
+
+
+def suits_float32(strengths: Tensor) -> bool:
+    """Say whether splits with these ``1 / β_c`` stand well clear of float32's rounding."""
+    return bool(((strengths > 1e-3) & (strengths < 1e6)).all())
 
 
 def group_totals(values: Tensor, labels: Tensor, n_groups: int) -> Tensor:

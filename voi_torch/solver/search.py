@@ -14,7 +14,7 @@ from torch import Tensor
 
 from voi_torch.solver.exact import best_partitions
 from voi_torch.solver.moves import Mover, is_stable
-from voi_torch.solver.problem import Groups, Problem, group_totals
+from voi_torch.solver.problem import Groups, Problem, group_totals, suits_float32
 from voi_torch.solver.regroup import (
     best_partners,
     close_gaps,
@@ -54,7 +54,7 @@ def partition(
     if problem.n_states <= ENUMERATE_UP_TO:
         return exact_partition(problem, m)
     if start is not None:
-        return improve(_narrowed(problem), start, n_groups, seed, effort)
+        return improve(problem.narrowed(), start, n_groups, seed, effort)
     return _search(problem, m, seed, effort)
 
 
@@ -69,9 +69,9 @@ def exact_partition(problem: Problem, n_groups: int) -> Tensor:
 def prepare(problem: Problem, size: int, seed: int) -> tuple[Problem, Spectrum]:
     """Return the problem in the precision that its search needs, and its leading spectrum."""
     size = min(size, problem.n_states)
-    narrow = _narrowed(problem)
+    narrow = problem.narrowed()
     spectrum = leading_spectrum(narrow, size, seed)
-    if not 1e-3 < float(spectrum.values[:, 0].min()) < 1e6:
+    if not suits_float32(spectrum.values[:, 0].min()):
         # Rows this alike differ by little more than float32 rounds away.
         narrow = problem.to(torch.float64)
         spectrum = leading_spectrum(narrow, size, seed)
@@ -186,13 +186,6 @@ def _stands_clear(problem: Problem, groups: Groups, labels: Tensor, split_gain: 
     cheapest = merge_bounds(problem, groups).amin((1, 2))
     apart = (cheapest > split_gain.clamp(min=1e-6)) & (groups.alpha > 0).all(1)
     return apart & is_stable(problem, groups, labels) if apart.any() else apart
-
-
-def _narrowed(problem: Problem) -> Problem:
-    """Search in float32, unless some weights are too light for it to notice."""
-    weights = problem.weights
-    faint = (weights > 0) & (weights < 1e-6 / problem.n_states)
-    return problem.to(torch.float64 if faint.any() else torch.float32)
 
 
 def place_weightless(problem: Problem, labels: Tensor, m: int) -> Tensor:

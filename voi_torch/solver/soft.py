@@ -18,7 +18,7 @@ from voi_torch.solver.free_energy import (
     trace_updates,
 )
 from voi_torch.solver.hierarchy import labels_at, merge_tree
-from voi_torch.solver.problem import Problem
+from voi_torch.solver.problem import Problem, suits_float32
 from voi_torch.solver.regroup import best_partners, choose_merges, pool
 from voi_torch.solver.schedule import SMALL
 from voi_torch.solver.terms import floored, plogp
@@ -52,7 +52,9 @@ def solve_soft(
     """
     # Single precision is four times as quick, and finds the groups unless they hardly differ.
     small = objective.problem.batch * objective.problem.n_entries <= SMALL
-    rough = objective if small or record else objective.to(torch.float32)
+    rough = objective
+    if not (small or record) and suits_float32(objective.beta.reciprocal()):
+        rough = objective.to(objective.problem.narrowed())
     dtype, search = psi.dtype, (max_groups, seed, greedy, n_samples)
     first = psi = psi.to(rough.beta.dtype)
     psi, converged, start = _grow(rough, first, *search)
