@@ -96,7 +96,9 @@ class EpisodeTracker:
         ), results
 
     def _going_on(self, masks: Sequence[Any] | None) -> Sequence[Any] | None:
-        return masks and [None if over else x for x, over in zip(masks, self.finished, strict=True)]
+        if masks is None or not np.count_nonzero(self.finished):
+            return masks
+        return [None if over else x for x, over in zip(masks, self.finished, strict=True)]
 
     def _ignored(self, mask: Any, observations: Any) -> bool:
         """Return whether a native environment restarted all its members despite the mask."""

@@ -32,8 +32,10 @@ class BatchedCore(WrapperCore):
         if self._shows:
             self._abstraction.keep_examples(states, observations)
         if masks is not None and not self._frozen:
+            knows = self._abstraction.counts.knows
             for state, mask in zip(states.tolist(), masks, strict=True):
-                self._restrict(state, mask)
+                if not knows(state, mask):
+                    self._restrict(state, mask)
         self._states, self._masks = states, masks
         return emitted, states
 

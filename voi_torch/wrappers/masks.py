@@ -39,7 +39,8 @@ def masks_of(infos: Any, method: Method) -> Sequence[Any] | None:
         return masks if any(mask is not None for mask in masks) else None
     if KEY not in infos:
         return None
-    present = infos.get(f"_{KEY}", [True] * len(infos[KEY]))
+    if np.all(present := infos.get(f"_{KEY}", True)):
+        return list(infos[KEY])
     return [mask if has else None for mask, has in zip(infos[KEY], present, strict=True)]
 
 
