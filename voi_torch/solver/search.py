@@ -71,7 +71,9 @@ def prepare(problem: Problem, size: int, seed: int) -> tuple[Problem, Spectrum]:
     size = min(size, problem.n_states)
     narrow = problem.narrowed()
     spectrum = leading_spectrum(narrow, size, seed)
-    if not suits_float32(spectrum.values[:, 0].min()):
+    # Rounding can inflate a value, but its vector then shrinks by as much.
+    size_of_first = (narrow.weights * spectrum.vectors[..., 0].square()).sum(1).clamp_(max=1)
+    if not suits_float32((spectrum.values[:, 0] * size_of_first).min()):
         # Rows this alike differ by little more than float32 rounds away.
         narrow = problem.to(torch.float64)
         spectrum = leading_spectrum(narrow, size, seed)

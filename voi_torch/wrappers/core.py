@@ -56,6 +56,7 @@ class WrapperCore:
     """The part of a wrapper that does not depend on how its environment steps."""
 
     _abstraction: StateAbstraction
+    _monitor: TensorBoardMonitor | None = None
     _keeps = False
 
     def _set_up(
@@ -107,7 +108,6 @@ class WrapperCore:
         self._warmup_steps, self._progress = warmup_steps, progress
         self._soft, self._online, self._frozen = soft, online is None or online, bool(frozen)
         self._warnings: set[str] = set()
-        self._monitor = None
         if logdir is not None or writer is not None:
             self._monitor = TensorBoardMonitor(abstraction, logdir=logdir, writer=writer)
         self._attach(abstraction)
