@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from voi_torch.chains.states import to_numpy
-from voi_torch.encoders.batches import unstack
+from voi_torch.encoders.batches import in_turns, unstack
 
 MAX_BYTES = 2**23
 _OVERHEAD = 100
@@ -69,10 +69,7 @@ class Examples:
     def _thin(self, ids_of: Callable[[Any], np.ndarray]) -> None:
         """Keep every id's first example, then every id's second, up to most of the budget."""
         states = np.fromiter(self._texts, np.int64)
-        ids = ids_of(states)
-        order = ids.argsort(kind="stable")
-        ranks = np.arange(len(ids)) - ids[order].searchsorted(ids[order])
-        states = states[order[ranks.argsort(kind="stable")]].tolist()
+        states = states[in_turns(ids_of(states))].tolist()
         sizes = np.cumsum([len(self._texts[state]) + _OVERHEAD for state in states])
         kept = states[: sizes.searchsorted(0.75 * MAX_BYTES)]
         self._keep({state: self._texts[state] for state in kept})

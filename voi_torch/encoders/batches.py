@@ -98,6 +98,13 @@ def stack(observations: Sequence[Any]) -> Any:
     return list(observations) if isinstance(first, str) else np.asarray(observations)
 
 
+def in_turns(labels: np.ndarray) -> np.ndarray:
+    """Return the places of every label's first item, then of every label's second, and so on."""
+    order = labels.argsort(kind="stable")
+    ranks = np.arange(len(labels)) - labels[order].searchsorted(labels[order])
+    return order[ranks.argsort(kind="stable")]
+
+
 def detach(observation: Any) -> Any:
     """Return a copy on the host, which an environment which reuses its buffers cannot overwrite."""
     if type(observation) is np.ndarray:

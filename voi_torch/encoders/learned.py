@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from voi_torch._runtime import plain_tensors
 from voi_torch.chains.states import read_count
 from voi_torch.encoders.base import Encoder
-from voi_torch.encoders.batches import RawSteps, chunks, map_leaves, take
+from voi_torch.encoders.batches import RawSteps, chunks, in_turns, map_leaves, take
 from voi_torch.encoders.bounds import Bounds
 from voi_torch.encoders.front import MAX_FEATURES, Front, Part
 from voi_torch.encoders.learned_states import Learned
@@ -287,10 +287,7 @@ class LearnedEncoder(Encoder):
     def _keep_examples(self, steps: RawSteps, sample: Sample) -> None:
         assert self._front is not None
         states = self._states(sample.points[: len(sample)])
-        # Every state's latest observation comes first, then every state's second latest.
-        order = len(states) - 1 - states[::-1].argsort(kind="stable")
-        ranks = np.arange(len(order)) - states[order].searchsorted(states[order])
-        shown = order[ranks.argsort(kind="stable")[:_N_EXAMPLES]]
+        shown = len(states) - 1 - in_turns(states[::-1])[:_N_EXAMPLES]  # The latest come first.
         arrays = self._front.read(take(steps.before, shown), self._anchor.device)
         self.examples = self._front.pictures(arrays), states[shown]
 
