@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from scipy.spatial import KDTree
 
 
 @dataclass
@@ -161,6 +162,34 @@ def grid(side: int, m: int, seed: int) -> Case:
     targets = np.concatenate([*moves, cells], axis=None).astype(np.int32)
     sources = np.tile(cells.ravel(), 5).astype(np.int32)
     return Case(scipy.sparse.csr_array((np.ones(len(sources)), (sources, targets))), m)
+
+
+def landscape(n: int, m: int, seed: int) -> Case:
+    """100 Metropolis steps among random points of random energy. A few hold most of the weight."""
+    rng = np.random.default_rng(seed)
+    points, energy = rng.random((n, 6)), 3 * rng.standard_normal(n)
+    nearest = KDTree(points).query(points, 6)[1][:, 1:]
+    linked = np.zeros((n, n), bool)
+    linked[np.arange(n)[:, None], nearest] = True
+    linked |= linked.T
+    step = linked * np.exp((energy[:, None] - energy).clip(max=0)) / linked.sum(1).max()
+    step += np.diag(1 - step.sum(1))
+    weights = np.exp(-energy) / np.exp(-energy).sum()
+    return Case(weights[:, None] * np.linalg.matrix_power(step, 100), m)
+
+
+def hubs(n: int, m: int, seed: int, degree: int = 10, tail: float = 1.5) -> Case:
+    """The walk on a block graph whose degrees follow Pareto's law. 70% of links stay in a block."""
+    rng = np.random.default_rng(seed)
+    block, pull = block_labels(n, m, rng), 1 + rng.pareto(tail, n)
+    sources = np.r_[np.arange(n), rng.choice(n, n * (degree // 2 - 1), p=pull / pull.sum())]
+    targets = rng.choice(n, len(sources), p=pull / pull.sum())
+    for j in range(m):
+        stay = (block[sources] == j) & (rng.random(len(sources)) < 0.7)
+        targets[stay] = rng.choice(n, stay.sum(), p=pull * (block == j) / pull[block == j].sum())
+    ends = sources.astype(np.int32), targets.astype(np.int32)
+    links = scipy.sparse.csr_array((np.ones(len(sources)), ends), shape=(n, n))
+    return Case(links + links.T, m)
 
 
 def load(path: Path) -> Case:

@@ -1,7 +1,7 @@
 """Shield the library's arithmetic from the caller's process-wide PyTorch modes."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -27,6 +27,14 @@ def _restore(backend: Any, precision: str) -> None:
     backend.fp32_precision = "none"
     if backend.fp32_precision != precision:
         backend.fp32_precision = precision
+
+
+def quick_tensors(device: torch.device) -> AbstractContextManager[Any]:
+    """Skip PyTorch's bookkeeping, a fifth of the time of small operations on the CPU.
+
+    What is made here cannot later be changed in place, so users must get only copies of it.
+    """
+    return torch.inference_mode() if device.type == "cpu" else nullcontext()
 
 
 @contextmanager

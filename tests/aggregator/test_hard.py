@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -170,3 +172,30 @@ def test_a_large_sparse_chain_is_never_made_dense():
 
 def test_a_start_with_few_groups_grows_to_the_count_asked():
     assert aggregate(oracle.random_chain(100, seed=0)[0], 80, start=np.zeros(100)).n_groups == 80
+
+
+def best_single_move(case, labels):
+    """Return the most information that moving one state gains."""
+    kept = information_kept(case.joint, labels)
+    moves = itertools.product(np.argsort(-case.weights)[:30], range(case.n_groups))
+    trials = (np.where(np.arange(len(labels)) == state, group, labels) for state, group in moves)
+    return max(information_kept(case.joint, trial) for trial in trials) / kept - 1
+
+
+@pytest.mark.parametrize(
+    ("seed", "m", "of_sib"), [(0, 12, 2.1434), (1, 12, 2.0413), (7, 2, 0.6458)]
+)
+def test_heavy_states_of_a_landscape_are_placed_as_well_as_by_sib(seed, m, of_sib):
+    case = cases.landscape(500, m, seed)
+    labels = aggregate(case.matrix, m, **case.options).labels.numpy()
+
+    assert information_kept(case.joint, labels) > 0.999 * of_sib
+    assert best_single_move(case, labels) < 1e-5
+
+
+@pytest.mark.parametrize(("n", "m"), [(13, 3), (14, 5)])
+def test_short_runs_find_the_optimum_of_small_random_chains(n, m):
+    batch = np.stack([cases.random_chain(n, m, seed).matrix for seed in range(20)])
+    found, best = (aggregate(batch, m, exact=exact).distortion for exact in (False, True))
+
+    assert (found < best + 1e-9).sum() >= 19

@@ -68,20 +68,41 @@ def test_move_costs_give_the_change_in_distortion(mixed):
 def test_move_bounds_never_hide_a_good_move(mixed):
     problem, labels, _ = mixed
     term, groups = problem.terms[0], problem.gather(labels, M)
-    exact = term.move_costs(problem.weights)(groups.sums[0], groups.alpha, labels)
+    exact = term.move_costs(problem.weights, M)(groups.sums[0], groups.alpha, labels)
     gap = term.move_bounds(problem.weights, groups.sums[0], groups.alpha, labels) - exact
     own = torch.nn.functional.one_hot(labels).bool()
     assert gap[own].min() > -1e-9
     assert gap[~own].max() < 0.02
 
 
-def test_pooled_move_costs_stay_near_the_exact_ones_on_full_rows(device):
-    matrix, weights = (torch.tensor(x, device=device) for x in oracle.random_chain(120, 0))
-    problem = Problem(weights, [KLTerm(matrix)])
-    labels = torch.arange(120, device=device)[None] % 3
-    groups = problem.gather(labels, 3)
-    exact, rough = (Mover(problem, 3, 0, rough).costs(groups, labels) for rough in (False, True))
-    assert 0 < (exact.diff() - rough.diff()).abs().mean() < 0.4 * exact.diff().abs().mean()
+@pytest.mark.parametrize("n", [12, 120])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_cavity_costs_price_a_state_that_joins_a_soft_group_without_it(device, n, sparse):
+    rng = np.random.default_rng(n)
+    matrix, weights = rng.dirichlet(np.full(n, 0.3), n), rng.dirichlet(np.full(n, 0.5))
+    features, psi = (
+        rng.normal(size=(n, 2)) / 4,
+        rng.dirichlet(np.full(3, 0.2), (n, 2)).reshape(n, 6),
+    )
+
+    def distortion(mass):
+        centres = [mass @ x / mass.sum() for x in (matrix, features)]
+        return mass @ (rel_entr(matrix, centres[0]).sum(1) + ((features - centres[1]) ** 2).sum(1))
+
+    def cost(state, group):
+        others, joined = (np.where(np.arange(n) == state, x, psi[:, group]) for x in (0, 1))
+        return (distortion(joined * weights) - distortion(others * weights)) / weights[state]
+
+    rows = DenseRows(torch.tensor(matrix[None], device=device))
+    terms = (
+        KLTerm(rows.to_sparse() if sparse else rows),
+        SquaredTerm(torch.tensor(features, device=device)),
+    )
+    arguments = (torch.tensor(x[None], device=device) for x in (weights, psi))
+    state_weights, memberships = arguments
+    found = sum(term.cavity_costs(state_weights, 3)(memberships) for term in terms)[0].cpu().numpy()
+    expected = np.array([[cost(state, group) for group in range(6)] for state in range(n)])
+    assert np.abs(np.diff(found - expected)).mean() < 0.05 * np.abs(np.diff(expected)).mean()
 
 
 def test_merge_costs_are_exact_and_above_their_bounds(mixed):

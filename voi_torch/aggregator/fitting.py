@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from voi_torch._runtime import plain_tensors
+from voi_torch._runtime import plain_tensors, quick_tensors
 from voi_torch.aggregator.hard import solve_hard
 from voi_torch.aggregator.inputs import Input, read_input, read_partition
 from voi_torch.aggregator.options import Options
@@ -134,10 +134,12 @@ def solve(given: Input, options: Options, start: Tensor | None) -> Aggregation:
     if isinstance(given.problem.terms[0], CountTerm):
         return _solve_mixture(given, options, capacity, start)
     if options.is_soft:
-        return _solve_soft(given, options, capacity, start)
+        with quick_tensors(given.problem.weights.device):
+            return _solve_soft(given, options, capacity, start)
     if start is not None and start.ndim == 3:
         start = start.argmax(-1)
-    labels, clear = solve_hard(given, options, capacity, start)
+    with quick_tensors(given.problem.weights.device):
+        labels, clear = solve_hard(given, options, capacity, start)
     labels = _numbered(given.problem, labels, start)
     knee = None if options.n_groups else clear
     return _hard_result(given, labels, _clear_knee=knee, _by_moves=options.by_moves)

@@ -153,7 +153,7 @@ class Aggregation:
     @_derived
     def trace(self) -> Trace | None:
         """F, D and the partition cross-entropy after each update, if ``trace=True`` was given."""
-        return self._trace and Trace(*map(self._shaped, self._trace))
+        return self._trace and Trace(*(self._shaped(x.clone()) for x in self._trace))
 
     @_derived
     def distortion(self) -> Tensor:

@@ -56,6 +56,10 @@ class Rows(ABC):
         """Spread one number per row, ``[B, n]``, so that it broadcasts against ``values``."""
 
     @abstractmethod
+    def by_column(self, x: Tensor) -> Tensor:
+        """Spread one number per column, ``[B, c]``, likewise."""
+
+    @abstractmethod
     def pick(self, table: Tensor, choice: Tensor) -> Tensor:
         """Give each entry ``table[column, choice[row]]``, for ``[B, c, k]`` and ``[B, n]``."""
 
@@ -73,7 +77,11 @@ class Rows(ABC):
 
     @abstractmethod
     def to_sparse(self) -> SparseRows:
-        """Return the same matrices without their zeros."""
+        """Return the same matrices in sparse form."""
+
+    def without_zeros(self) -> SparseRows:
+        """Return the same matrices in sparse form, with no zero stored."""
+        return self.to_sparse()
 
     @abstractmethod
     def group_sums(self, labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
@@ -174,6 +182,9 @@ class DenseRows(Rows):
 
     def by_row(self, x: Tensor) -> Tensor:
         return x.unsqueeze(-1)
+
+    def by_column(self, x: Tensor) -> Tensor:
+        return x.unsqueeze(1)
 
     def pick(self, table: Tensor, choice: Tensor) -> Tensor:
         return table.gather(2, choice.unsqueeze(1).expand(-1, self.shape[2], -1)).mT
@@ -290,6 +301,9 @@ class SparseRows(Rows):
     def by_row(self, x: Tensor) -> Tensor:
         return x.flatten().index_select(0, self.row_indices)
 
+    def by_column(self, x: Tensor) -> Tensor:
+        return x.flatten().index_select(0, self.indices)
+
     def pick(self, table: Tensor, choice: Tensor) -> Tensor:
         cells = self.by_row(choice).add_(self.indices, alpha=table.shape[2])
         return table.flatten().index_select(0, cells)
@@ -319,6 +333,11 @@ class SparseRows(Rows):
 
     def to_sparse(self) -> SparseRows:
         return self
+
+    def without_zeros(self) -> SparseRows:
+        (batch, n, c), kept = self.shape, self.values.nonzero().squeeze(1)
+        indptr = row_starts(self.row_indices[kept], batch * n)
+        return SparseRows(indptr, self.indices[kept], self.values[kept], c, batch)
 
     def group_sums(self, labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
         batch, _, c = self.shape

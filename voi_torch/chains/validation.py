@@ -173,9 +173,7 @@ def _read(table: Table, name: str) -> tuple[Chain, Tensor]:
         rows = rows.with_values(rows.values.clamp(min=0))
         sums = rows.row_sums()
     if lowest <= 0 and isinstance(rows, SparseRows):
-        kept = rows.values > 0
-        indptr = row_starts(rows.row_indices[kept], rows.shape[1])
-        rows = SparseRows(indptr, rows.indices[kept], rows.values[kept], rows.shape[2])
+        rows = rows.without_zeros()
     return Chain(rows, batch_shape, states), sums
 
 

@@ -4,24 +4,29 @@ Lloyd's updates freeze on sparse rows, because a state's own row sits in its gro
 each state is first taken out. A random share of the states moves at once, in one tensor update.
 """
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
 from voi_torch.solver.problem import Groups, Problem, group_totals, total
 from voi_torch.solver.schedule import is_check, noise
-from voi_torch.solver.terms import floored, own
-
-# Annealing temperatures, as shares of the mean gap between a state's two best groups.
-# Much hotter would melt the groups of a lattice, which only a search with several runs can risk.
-_HOT, _COLD = 0.22, 0.05
+from voi_torch.solver.terms import MoveCosts, floored, own
 
 
 class Mover:
     """Improves partitions of one problem into ``n_groups`` by moving states."""
 
-    def __init__(self, problem: Problem, n_groups: int, seed: int, rough: bool = False) -> None:
+    def __init__(self, problem: Problem, n_groups: int, seed: int) -> None:
         self.problem, self.n_groups, self.seed = problem, n_groups, seed
-        self._parts = [term.move_costs(problem.weights, rough) for term in problem.terms]
+
+    def select(self, members: Tensor) -> "Mover":
+        part = self.problem.select(members)
+        return self if part is self.problem else Mover(part, self.n_groups, self.seed)
+
+    @cached_property
+    def _parts(self) -> list[MoveCosts]:
+        return [term.move_costs(self.problem.weights, self.n_groups) for term in self.problem.terms]
 
     def costs(self, groups: Groups, labels: Tensor) -> Tensor:
         """Return the cost per unit weight of each state in each group, ``[B, n, m]``."""
@@ -40,7 +45,7 @@ class Mover:
             best, target = costs.min(-1)
             gain = (own(costs, labels) - best).sub_(rounding * (1 + best.abs())).mul_(weights)
             wanted = gain > 0
-            if is_check(sweep) and not (wanted & (share > 1e-3)).any():
+            if (labels.is_cpu or is_check(sweep)) and not (wanted & (share > 1e-3)).any():
                 break
             # Moves interfere, so after a loss fewer are tried. The best one alone is always safe.
             chosen = draws[sweep : sweep + problem.n_states] < share * self._room(
@@ -54,41 +59,6 @@ class Mover:
             labels = torch.where(better.unsqueeze(1), trial, labels)
             groups, score = _choose(better, trial_groups, groups), score.maximum(trial_score)
             share = torch.where(better.unsqueeze(1), share.mul(1.5).clamp_(max=0.75), share / 4)
-        return labels
-
-    def anneal(self, labels: Tensor, n_sweeps: int, n_runs: int) -> Tensor:
-        """Move states at a falling temperature, so that they can leave a local optimum.
-
-        Each ``n_runs`` members in a row are copies of one chain, and get different noise.
-        """
-        problem, m = self.problem, self.n_groups
-        weights, n = problem.weights, problem.n_states
-        size = n_runs * n * m
-        uniform = noise(weights, (size + 4096,), self.seed, stream=2)
-        jitter = floored(uniform).log().neg_().log_()
-        starts = [(sweep * 2_654_435_761 + self.seed) % 4093 for sweep in range(2 * n_sweeps)]
-
-        groups = problem.gather(labels, m)
-        costs = self.costs(groups, labels)
-        lowest = costs.topk(2, largest=False).values
-        margin = (weights * (lowest[..., 1] - lowest[..., 0])).sum(1, keepdim=True)
-        # Light states take more noise: their moves cost less.
-        typical = weights.square().sum(1, keepdim=True)
-        scale = (
-            (1.4 if n_runs > 1 else 1) * margin * (typical / weights.maximum(1e-3 * typical)).sqrt()
-        )
-        scale = scale.view(-1, n_runs * n, 1)
-        for sweep in range(n_sweeps):
-            temperature = _HOT * (_COLD / _HOT) ** (sweep / (n_sweeps - 1))
-            first, second = starts[2 * sweep : 2 * sweep + 2]
-            noisy = costs.view(-1, n_runs * n, m)
-            noisy.addcmul_(scale, jitter[first : first + size].view(-1, m), value=temperature)
-            target = costs.min(-1).indices
-            room = self._room(groups, target != labels, target).view(-1, n_runs * n)
-            chosen = uniform[second : second + n_runs * n] < 0.8 * room
-            labels = torch.where(chosen.view(-1, n), target, labels)
-            groups = problem.gather(labels, m)
-            costs = self.costs(groups, labels)
         return labels
 
     def _room(self, groups: Groups, wanted: Tensor, target: Tensor) -> Tensor:

@@ -4,7 +4,9 @@ Each stage runs only for the members of a batch that the stage before left in do
 
 1. a quick spectral start, accepted if the groups stand clear of anything that could replace them;
 2. a converged spectral start, exact moves, and splitting and merging;
-3. annealing, in several runs if the problem is small.
+3. annealing, in as many runs as are cheap.
+
+Small chains go straight from the first stage to the last.
 """
 
 from collections.abc import Callable
@@ -12,6 +14,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from voi_torch.solver.annealing import anneal
 from voi_torch.solver.exact import best_partitions
 from voi_torch.solver.moves import Mover, is_stable
 from voi_torch.solver.problem import Groups, Problem, group_totals, suits_float32
@@ -30,7 +33,7 @@ from voi_torch.solver.spectral import (
 )
 from voi_torch.solver.updates import harden, nearest_groups
 
-#: Up to this many states, enumeration is quicker than a search.
+#: Up to this many states, or a little more for few groups, enumeration is quicker than a search.
 ENUMERATE_UP_TO = 10
 
 
@@ -51,7 +54,7 @@ def partition(
     m = min(n_groups, problem.n_states)
     if m == 1:
         return torch.zeros_like(problem.weights, dtype=torch.int64)
-    if problem.n_states <= ENUMERATE_UP_TO:
+    if problem.n_states <= ENUMERATE_UP_TO + (m <= 8) + (m <= 4):
         return exact_partition(problem, m)
     if start is not None:
         return improve(problem.narrowed(), start, n_groups, seed, effort)
@@ -82,23 +85,49 @@ def prepare(problem: Problem, size: int, seed: int) -> tuple[Problem, Spectrum]:
 
 def _search(problem: Problem, m: int, seed: int, effort: float) -> Tensor:
     problem, spectrum = prepare(problem, m + 3, seed)
-    labels = spectral_labels(problem, spectrum, m, n_steps=1)
-    groups = problem.gather(labels, m)
-    # A split of a group gains at most about its mass times half the first unused eigenvalue.
-    split_gain = groups.alpha.amax(1) * spectrum.values[:, m - 1] / 2
-    clear = _stands_clear(problem, groups, labels, split_gain)
+    n, unused = problem.n_states, spectrum.values[:, m - 1]
+    small = effort > 0 and n <= 300 and n * m <= 2500
+    # On a small chain the spectral start costs as much as the search, so it must promise something.
+    hopeful = (spectrum.values[:, m - 2] > 1.5 * unused) | (not small)
+    labels, clear = torch.zeros_like(problem.weights, dtype=torch.int64), hopeful
+    if hopeful.any():
+        labels = spectral_labels(problem, spectrum, m, n_steps=1).mul_(hopeful.unsqueeze(1))
+        groups = problem.gather(labels, m)
+        # A split of a group gains at most about its mass times half the first unused eigenvalue.
+        clear = _stands_clear(problem, groups, labels, groups.alpha.amax(1) * unused / 2)
 
-    def search(members: Tensor) -> Tensor:
-        part = problem.select(members)
-        better = converge_spectrum(part, spectrum.select(members))
-        start = spectral_labels(part, better, m, n_steps=4)
-        return improve(part, start, m, seed, effort)
+    if clear.all():
+        return labels
+    members = (~clear).nonzero().squeeze(1)
+    problem, spectrum, start = problem.select(members), spectrum.select(members), labels[members]
+    points = spectrum.vectors
 
-    return redo(labels, ~clear, search)
+    # Annealing alone would not even out the groups of a chain that mixes slowly.
+    if len(slow := ((unused[members] > 0.7) | (not small)).nonzero().squeeze(1)):
+        part = problem.select(slow)
+        better = converge_spectrum(part, spectrum.select(slow))
+        start[slow], points[slow] = spectral_labels(part, better, m, n_steps=4), better.vectors
+    if small:  # Each stage before the annealing would take as long as it does.
+        found = _tidied(
+            problem, _anneal_and_mend(Mover(problem, m, seed), start, points, effort), m
+        )
+    else:
+        found = improve(problem, start, m, seed, effort, points)
+    return labels.index_copy(0, members, found)
 
 
-def improve(problem: Problem, labels: Tensor, m: int, seed: int, effort: float) -> Tensor:
-    """Improve a start, leaving its groups in their slots if they stand clear."""
+def _tidied(problem: Problem, labels: Tensor, m: int) -> Tensor:
+    labels = place_weightless(problem, labels, m)
+    return close_gaps(group_totals(problem.weights, labels, m)).gather(1, labels)
+
+
+def improve(
+    problem: Problem, labels: Tensor, m: int, seed: int, effort: float, points: Tensor | None = None
+) -> Tensor:
+    """Improve a start, leaving its groups in their slots if they stand clear.
+
+    ``points`` are the leading eigenvectors, if they are known.
+    """
     labels = harden(problem, labels, m, max_steps=1)
     groups = problem.gather(labels, m)
     clear = _stands_clear(problem, groups, labels, torch.zeros_like(groups.alpha[:, 0]))
@@ -107,40 +136,49 @@ def improve(problem: Problem, labels: Tensor, m: int, seed: int, effort: float) 
         clear &= merge_bounds(problem, groups).amin((1, 2)) > 2 * gain
 
     def search(members: Tensor) -> Tensor:
-        part = problem.select(members)
-        found = place_weightless(part, refine(part, labels[members], m, seed, effort), m)
-        return close_gaps(group_totals(part.weights, found, m)).gather(1, found)
+        mover = Mover(problem.select(members), m, seed)
+        known = None if points is None else points[members]
+        return _tidied(mover.problem, _refine(mover, labels[members], known, effort), m)
 
     return redo(labels, ~clear, search)
 
 
-def refine(problem: Problem, labels: Tensor, m: int, seed: int, effort: float) -> Tensor:
+def _refine(mover: Mover, labels: Tensor, points: Tensor | None, effort: float) -> Tensor:
     """Improve labels by exact moves, splitting and merging, and annealing."""
-    mover = Mover(problem, m, seed)
     labels = mover.descend(labels, max_sweeps=4)
     labels, settled = regroup(mover, labels, max_rounds=1 if effort else 6)
-    # The work of one sweep, in entries touched.
-    work = problem.n_entries + problem.n_states * m
-    # With few groups, runs end further apart and cost less, so there are more of them.
-    n_runs = max(1, min(16, int(effort * max(12_000 / work, min(16 / m - 2, 2e5 / work)))))
-    n_sweeps = int(effort * min(40, 1e8 / work, 1.5 * problem.n_states))
 
-    def anneal(members: Tensor) -> Tensor:
-        part, found = problem.select(members), labels[members]
-        if n_sweeps >= 4:
-            runs = Mover(part.repeat(n_runs), m, seed, rough=True)
-            found = runs.anneal(found.repeat_interleave(n_runs, 0), n_sweeps, n_runs)
-            found = runs.descend(found, max_sweeps=4)
-            if n_runs > 1:
-                found = regroup(runs, found, max_rounds=1)[0]
-            run = runs.problem.score(runs.problem.gather(found, m)).view(-1, n_runs).argmax(1)
-            found = found[run + n_runs * torch.arange(len(run), device=run.device)]
-        exact = mover if part is problem else Mover(part, m, seed)
-        found = regroup(exact, exact.descend(found, max_sweeps=8), max_rounds=6)[0]
-        better = part.score(part.gather(found, m)) > part.score(part.gather(labels[members], m))
-        return torch.where(better.unsqueeze(1), found, labels[members])
+    def search(members: Tensor) -> Tensor:
+        exact, start, m = mover.select(members), labels[members], mover.n_groups
+        part = exact.problem
+        if points is None:
+            vectors = leading_spectrum(part, min(m + 3, part.n_states), mover.seed).vectors
+        else:
+            vectors = points[members]
+        # Many groups leave time for few runs, which would seldom part two that share a slot.
+        found = _anneal_and_mend(exact, start, vectors, effort, always_regroup=m > 8)
+        score, before = (part.score(part.gather(x, m)) for x in (found, start))
+        return torch.where((score > before + _rounding(part, before)).unsqueeze(1), found, start)
 
-    return redo(labels, ~settled, anneal) if effort else labels
+    return redo(labels, ~settled, search) if effort else labels
+
+
+def _anneal_and_mend(
+    mover: Mover, start: Tensor, points: Tensor, effort: float, always_regroup: bool = False
+) -> Tensor:
+    problem, m = mover.problem, mover.n_groups
+    found, restless = anneal(problem, start, points, m, mover.seed, effort)
+    # Where every move upsets the balance, as when states mostly stay put, few go ahead at once.
+    n_sweeps = max(8, min(64, 2**23 // (problem.n_entries + problem.n_states * m)))
+    labels = redo(found, restless, lambda some: mover.select(some).descend(found[some], n_sweeps))
+    # Groups may be empty or alike, and a very heavy state moves only along with its followers.
+    done = (m * problem.weights.amax(1) < 1) & (not always_regroup)
+    done &= _stand_apart(problem, problem.gather(labels, m), 1e-6)
+    return redo(labels, ~done, lambda rest: regroup(mover.select(rest), labels[rest], 6)[0])
+
+
+def _rounding(problem: Problem, score: Tensor) -> Tensor:
+    return 4 * torch.finfo(problem.weights.dtype).eps * score.abs()
 
 
 def redo(labels: Tensor, mask: Tensor, solve: Callable[[Tensor], Tensor]) -> Tensor:
@@ -162,7 +200,7 @@ def regroup(mover: Mover, labels: Tensor, max_rounds: int) -> tuple[Tensor, Tens
     trial = mover.descend(trial, max_sweeps=6)
     rise = problem.score(problem.gather(trial, m)) - score
     # A tie goes to the trial, whose groups are distinct.
-    taken = rise >= -4 * torch.finfo(groups.alpha.dtype).eps * score.abs()
+    taken = rise >= -_rounding(problem, score)
     labels = torch.where(taken.unsqueeze(1), trial, labels)
     rising = rise > 1e-3 * (score - problem.score(problem.whole()))
 
@@ -171,11 +209,11 @@ def regroup(mover: Mover, labels: Tensor, max_rounds: int) -> tuple[Tensor, Tens
     after = group_totals(problem.weights, labels, m).count_nonzero(1)
     filling = (rise > 0) & (before < after) & (after < m)
     rounds_left = max_rounds - int(not filling.any())
+    if (after < m).any():  # Rounding may have moved a state to a free slot, for no gain.
+        labels = merge_down(problem, labels, m, m)
 
     def again(members: Tensor) -> Tensor:
-        part = problem.select(members)
-        part_mover = mover if part is problem else Mover(part, m, mover.seed)
-        return regroup(part_mover, labels[members], rounds_left)[0]
+        return regroup(mover.select(members), labels[members], rounds_left)[0]
 
     if rounds_left:
         return redo(labels, rising | filling, again), torch.zeros_like(rising)
@@ -185,9 +223,13 @@ def regroup(mover: Mover, labels: Tensor, max_rounds: int) -> tuple[Tensor, Tens
 
 def _stands_clear(problem: Problem, groups: Groups, labels: Tensor, split_gain: Tensor) -> Tensor:
     """Say whether all slots are in use, and no move, or merge and split, could help."""
-    cheapest = merge_bounds(problem, groups).amin((1, 2))
-    apart = (cheapest > split_gain.clamp(min=1e-6)) & (groups.alpha > 0).all(1)
+    apart = _stand_apart(problem, groups, split_gain.clamp(min=1e-6))
     return apart & is_stable(problem, groups, labels) if apart.any() else apart
+
+
+def _stand_apart(problem: Problem, groups: Groups, least: Tensor | float) -> Tensor:
+    """Say whether all slots are in use, and every merge costs more than ``least``."""
+    return (merge_bounds(problem, groups).amin((1, 2)) > least) & groups.alpha.all(1)
 
 
 def place_weightless(problem: Problem, labels: Tensor, m: int) -> Tensor:

@@ -66,7 +66,11 @@ def filter_spectrum(problem: Problem, spectrum: Spectrum, cut: Tensor, max_degre
 
 def converge_spectrum(problem: Problem, spectrum: Spectrum, max_rounds: int = 12) -> Spectrum:
     """Filter until the values settle, which copes with the tiny gaps of a lattice."""
-    weights = problem.weights.unsqueeze(-1)
+    weights, size = problem.weights.unsqueeze(-1), spectrum.values.shape[1]
+    if problem.n_states <= 100:  # The whole spectrum is quicker.
+        basis = problem.weights.clamp(min=1e-12).rsqrt_().diag_embed()
+        values, vectors = _rayleigh_ritz(problem.linearise(problem.whole()), weights, basis)
+        return Spectrum(values[:, :size], vectors[..., :size].contiguous())
     active = torch.ones_like(problem.weights[:, :1], dtype=torch.bool)
     for round_ in range(1, max_rounds + 1):
         better = filter_spectrum(problem, spectrum, spectrum.values[:, -1], min(3 * round_, 16))

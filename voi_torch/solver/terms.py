@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.names import States, is_instance, read_names
-from voi_torch.chains.rows import DenseRows, Rows, SparseRows
+from voi_torch.chains.rows import DenseRows, Rows, SparseRows, membership
 from voi_torch.chains.scatter import add_up
 from voi_torch.chains.validation import read_table
+from voi_torch.solver.cavity import cavity_costs
 
 #: Maps ``(sums, alpha, labels)`` to exact costs, ``[B, n, m]``; see ``Term.move_costs``.
 MoveCosts = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -96,16 +97,25 @@ class Term(ABC):
         """Return what merging groups adds to the distortion."""
 
     @abstractmethod
-    def move_costs(self, weights: Tensor, rough: bool = False) -> MoveCosts:
-        """Prepare the cost, per unit weight, of adding a state to each group that lacks it.
+    def cavity_costs(self, weights: Tensor, n_groups: int) -> Callable[[Tensor], Tensor]:
+        """Prepare the cost, per unit weight, of adding a state to each soft group that lacks it.
 
-        The state is first taken out of its own group, so the difference between two columns is
-        the change in distortion that the move causes. With ``rough``, a quicker estimate will do.
+        The map takes the memberships of one or more partitions into ``n_groups``, side by side,
+        ``[B, n, k]``. Each state's share is first taken out of every group. Costs may be estimates,
+        and leave out a row constant.
         """
+
+    def move_costs(self, weights: Tensor, n_groups: int) -> MoveCosts:
+        """Prepare the same for one hard partition.
+
+        The difference between two columns is the change in distortion that the move causes.
+        """
+        costs, ones = self.cavity_costs(weights, n_groups), torch.ones_like(weights)
+        return lambda sums, alpha, labels: costs(membership(labels, ones, n_groups))
 
     def move_bounds(self, weights: Tensor, sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
         """Bound ``move_costs`` cheaply: from above at the state's own group, else from below."""
-        return self.move_costs(weights)(sums, alpha, labels)
+        return self.move_costs(weights, alpha.shape[1])(sums, alpha, labels)
 
 
 class KLTerm(Term):
@@ -157,9 +167,12 @@ class KLTerm(Term):
 
         return Merges(bounds, exact)
 
-    def move_costs(self, weights: Tensor, rough: bool = False) -> MoveCosts:
-        if self._may_pool(rough):
-            return self._pooled_move_costs(weights)
+    def cavity_costs(self, weights: Tensor, n_groups: int) -> Callable[[Tensor], Tensor]:
+        return cavity_costs(self.rows, weights, n_groups)
+
+    def move_costs(self, weights: Tensor, n_groups: int) -> MoveCosts:
+        if self.rows.n_entries >= max(2**17, 128 * self.rows.shape[1]):
+            return super().move_costs(weights, n_groups)  # Few entries sway their columns.
         rows = self.rows.to_sparse()
         entries = floored(rows.values * rows.by_row(weights))
         cell_rows, cell_columns, cell_entries = _distinct_entries(rows, entries)
@@ -176,53 +189,14 @@ class KLTerm(Term):
 
         return costs
 
-    def _may_pool(self, rough: bool) -> bool:
-        """Say whether the rows are so many and so full that no single entry sways a centre."""
-        batch, n, c = self.rows.shape
-        if self.rows.n_entries >= max(2**17, 128 * n):
-            return True
-        return rough and bool(self.rows.values.count_nonzero() > 0.9 * batch * n * c)
-
-    def _pooled_move_costs(self, weights: Tensor) -> MoveCosts:
-        """Let one typical entry stand for each column, which needs no logarithm per entry."""
-        mass = weights.unsqueeze(-1)
-        squares = self.rows.with_values(self.rows.values.square())
-        typical = floored(squares.rmatmul(mass.square()) / floored(self.rows.rmatmul(mass)))
-        # A state whose entries are larger than typical sways its own centre that much more.
-        sway = (weights * squares.row_sums() / floored(self.rows.matmul(typical)[..., 0])).clamp_(
-            max=4
-        )
-
-        def costs(sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
-            present = floored(sums)
-            held = typical.minimum(present)
-            join, stay = _growth(present, typical), _growth(floored(present - held), held)
-            return self._column_costs(join, stay, weights, sums, labels, sway)
-
-        return costs
-
     def move_bounds(self, weights: Tensor, sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
         # With x at most the largest entry, log T + 1 - min(x / T, 1) is at most the growth at the
         # state's own group, and log(T + x / 2) + 1 is at least the growth at any other.
         largest, present = self.rows.column_maxima(weights).unsqueeze(-1), floored(sums)
         join = torch.add(present, largest, alpha=0.5).log_().add_(1)
         stay = present.log().sub_((largest / present).clamp_(max=1)).add_(1)
-        return self._column_costs(join, stay, weights, sums, labels)
-
-    def _column_costs(
-        self,
-        join: Tensor,
-        stay: Tensor,
-        weights: Tensor,
-        sums: Tensor,
-        labels: Tensor,
-        sway: Tensor | None = None,
-    ) -> Tensor:
         join, stay = self.rows.matmul(torch.cat([join, stay], -1)).chunk(2, -1)
-        stay = (
-            own(stay, labels) if sway is None else own(join, labels).lerp_(own(stay, labels), sway)
-        )
-        gains = join.scatter(-1, labels.unsqueeze(-1), stay.unsqueeze(-1))
+        gains = join.scatter(-1, labels.unsqueeze(-1), own(stay, labels).unsqueeze(-1))
         mass = floored(weights * self.totals).unsqueeze(-1)
         return self._mass_costs(mass, sums, labels).sub_(gains)
 
@@ -286,16 +260,16 @@ class SquaredTerm(Term):
 
         return Merges(torch.cdist(centres.mT, centres.mT).square_().mul_(mass), exact)
 
-    def move_costs(self, weights: Tensor, rough: bool = False) -> MoveCosts:
-        mass = weights.unsqueeze(-1)
-
-        def costs(sums: Tensor, alpha: Tensor, labels: Tensor) -> Tensor:
-            distances = self.costs(sums, alpha).add_(self.offset.unsqueeze(-1)).clamp_(min=0)
-            share = alpha.unsqueeze(1) / floored(alpha.unsqueeze(1) + mass)
-            # Without the state its centre lies further off; a state that is alone costs nothing.
-            left = 1 - weights / floored(alpha.gather(1, labels))
-            stay = torch.where(left > 1e-5, left.reciprocal(), 0).unsqueeze(-1)
-            return distances.mul_(share.scatter_(-1, labels.unsqueeze(-1), stay))
+    def cavity_costs(self, weights: Tensor, n_groups: int) -> Callable[[Tensor], Tensor]:
+        def costs(psi: Tensor) -> Tensor:
+            mass = psi * weights.unsqueeze(-1)
+            alpha = mass.sum(1, keepdim=True)
+            distances = self.costs(self.rows.rmatmul(mass), alpha.squeeze(1))
+            distances.add_(self.offset.unsqueeze(-1)).clamp_(min=0)
+            # Without the state a centre lies further off. A state that is alone costs nothing.
+            left = 1 - mass / floored(alpha)
+            share = alpha / floored(alpha * left + weights.unsqueeze(-1))
+            return distances.mul_(share.div_(left).where(left > 1e-5, 0))
 
         return costs
 

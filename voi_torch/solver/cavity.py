@@ -1,0 +1,100 @@
+"""The KL cost of joining a soft group from which the state's own share was first taken out.
+
+With ``T`` what the group holds in a column and ``x`` what the state brings, the gain is the mean of
+``log t`` from ``T − ψx`` to ``T − ψx + x``. Only entries that can sway their column need a
+logarithm of their own. The rest take two matrix products.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from voi_torch.chains.rows import Rows, SparseRows
+
+#: An entry sways its column if it is over this share of what an average group holds there.
+_SWAY = 1 / 3
+
+
+class _Block(NamedTuple):
+    """The large entries of some rows."""
+
+    states: Tensor
+    columns: Tensor
+    inverse: Tensor
+    """``1 / x``."""
+    by_entry: SparseRows
+    """Adds up one number for each entry within its row, weighted by minus half the entry."""
+
+
+def cavity_costs(rows: Rows, weights: Tensor, n_groups: int) -> Callable[[Tensor], Tensor]:
+    """Return the map from memberships, ``[B, n, k]``, to their costs less a row constant."""
+    column = weights.unsqueeze(-1)
+    least = rows.rmatmul(column).squeeze(-1)
+    # In a very small table, a logarithm for every entry is quicker than the products.
+    least *= _SWAY / n_groups if math.prod(rows.shape[1:]) * n_groups > 2500 else 1e-9
+    sways = rows.values * rows.by_row(weights) > rows.by_column(_positive(least))
+    blocks = _blocks(rows.with_values(rows.values * sways).without_zeros(), weights, n_groups)
+    small = rows.values.masked_fill(sways, 0)
+    pooled = _pooled(rows.with_values(small), weights) if small.amax() > 0 else None
+    flipped, totals = rows.transpose(), rows.row_sums().unsqueeze(-1)
+    mass = totals * column
+    per_mass = _positive(mass.add_(mass.sum(1, keepdim=True), alpha=1e-15)).reciprocal_()
+    # Gauss's two-point rule needs one logarithm. With this offset it is exact at T = ψx.
+    half, offset = mass.new_tensor([0.5, math.exp(-2) - 0.25])
+
+    def twice_mean_log(middle: Tensor) -> Tensor:
+        return torch.addcmul(offset, middle, middle, out=middle).log_()
+
+    def costs(psi: Tensor) -> Tensor:
+        sums, rest = flipped.matmul(psi * column), half - psi
+        by_column, by_state, parts = sums.flatten(0, 1), rest.flatten(0, 1), []
+        for states, columns, inverse, by_entry in blocks:
+            middle = by_state.index_select(0, states)
+            middle.addcmul_(by_column.index_select(0, columns), inverse)
+            parts.append(by_entry.matmul(twice_mean_log(middle)[None]))
+        result = (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).view_as(psi)
+        if pooled is not None:
+            result -= pooled(sums, rest)
+        middle = rest.addcmul_(sums.sum(1, keepdim=True), per_mass)
+        return result.addcmul_(twice_mean_log(middle), totals, value=0.5)
+
+    return costs
+
+
+def _blocks(rows: SparseRows, weights: Tensor, n_groups: int) -> list[_Block]:
+    """Cut the rows into blocks whose entries, for all groups, fit in the cache."""
+    size, n_rows = 2**17 if weights.is_cpu else 2**28, len(rows.indptr) - 1
+    step = -(-n_rows // (1 + len(rows.values) * n_groups // size))
+    inverse = rows.by_row(weights).mul_(rows.values).reciprocal_().unsqueeze(1)
+    blocks = []
+    for first in range(0, n_rows, step):
+        indptr = rows.indptr[first : first + step + 1]
+        begin, end = indptr[:: len(indptr) - 1].tolist()
+        places = torch.arange(end - begin, dtype=indptr.dtype, device=indptr.device)
+        by_entry = SparseRows(indptr - begin, places, rows.values[begin:end] / -2, end - begin)
+        entries = (x[begin:end] for x in (rows.row_indices, rows.indices, inverse))
+        blocks.append(_Block(*entries, by_entry))  # type: ignore[call-arg,arg-type]
+    return blocks
+
+
+def _pooled(rows: Rows, weights: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """Expand the gain to first order around a typical entry of each column."""
+    mass = weights.unsqueeze(-1)
+    squares = rows.with_values(rows.values.square() * rows.by_row(weights))
+    shift = _positive(squares.rmatmul(mass) / _positive(rows.rmatmul(2 * mass)))
+
+    def gains(sums: Tensor, middle: Tensor) -> Tensor:
+        present = sums + shift
+        inverse = present.reciprocal()
+        level = rows.matmul(present.log_().addcmul_(inverse, shift, value=-1))
+        return level.addcmul_(squares.matmul(inverse), middle)
+
+    return gains
+
+
+def _positive(mass: Tensor) -> Tensor:
+    """Raise masses whose inverse, squared, would overflow."""
+    return mass.clamp_(min=1e-18 if mass.dtype == torch.float32 else 1e-150)
