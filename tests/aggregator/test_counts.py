@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -6,6 +8,8 @@ import torch
 from benchmarks import cases
 from tests import oracle
 from voi_torch import aggregate, chains
+from voi_torch.chains.validation import read_links
+from voi_torch.solver import block_start
 from voi_torch.solver.blocks import ChainMixture
 
 
@@ -215,3 +219,18 @@ def test_a_count_that_max_groups_holds_back_is_no_clear_knee(max_groups, clear):
     counts = np.random.default_rng(0).poisson(rates[truth][:, truth] / 30)
     result = aggregate(counts, counts=True, max_groups=max_groups)
     assert (result.n_groups, result.clear_knee) == (max_groups, clear)
+
+
+@pytest.mark.parametrize(("m", "narrow"), [(24, True), (30, False)])
+def test_a_large_chain_is_started_from_few_vectors_only_if_its_blocks_stand_clear(
+    m, narrow, monkeypatch
+):
+    case = cases.blocks(2**15, m, seed=0, stay=0.7)
+    wide = Mock(wraps=block_start._cluster_both_sides)
+    monkeypatch.setattr(block_start, "_cluster_both_sides", wide)
+    links = read_links(case.joint).rows.to(torch.float32)
+    psi, _ = block_start.spectral_start(links, links.row_sums(), 24, seed=0)
+
+    assert wide.called != narrow
+    if narrow:
+        assert len(set(zip(psi[0].argmax(1)[::50].tolist(), case.truth[::50], strict=True))) == 24

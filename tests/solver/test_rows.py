@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 
 from voi_torch.chains.rows import DenseRows
+from voi_torch.chains.validation import read_table
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -43,3 +45,25 @@ def test_the_sorting_transpose_matches_the_counting_one():
     assert torch.equal(by_sort.indptr, rows.transpose().indptr)
     assert torch.equal(by_sort.indices, rows.transpose().indices)
     assert torch.equal(by_sort.values, rows.transpose().values)
+
+
+def test_large_results_made_in_parts_are_those_of_scipy():
+    rng = np.random.default_rng(0)
+    n, m = 2**15 + 5, 33
+    matrix = scipy.sparse.random_array((n, n), density=34 / n, format="csr", rng=rng)
+    rows, _ = read_table(matrix, "The matrix")
+    x, labels, weights = rng.random((n, m)), rng.integers(m, size=n), rng.random(n)
+    sums = rows.group_sums(torch.tensor(labels[None]), torch.tensor(weights[None]), m)
+
+    np.testing.assert_allclose(rows.matmul(torch.tensor(x[None]))[0], matrix @ x)
+    np.testing.assert_allclose(sums[0], matrix.T @ (np.eye(m)[labels] * weights[:, None]))
+
+
+def test_long_dense_rows_are_added_up_as_numpy_does():
+    rng = np.random.default_rng(0)
+    values, labels = rng.random((2, 600, 900)), rng.integers(4, size=(2, 600))
+    rows, weights = DenseRows(torch.tensor(values)), rng.random((2, 600))
+    sums = rows.group_sums(torch.tensor(labels), torch.tensor(weights), 5)
+
+    np.testing.assert_allclose(sums, values.mT @ (np.eye(5)[labels] * weights[..., None]))
+    np.testing.assert_allclose(rows.sums_of(torch.square), (values**2).sum(2))

@@ -7,7 +7,9 @@ formula is written once: build it from ``values`` and ``by_row``, and reduce it 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from functools import cached_property, reduce
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -15,6 +17,8 @@ import scipy.sparse
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
+
+from voi_torch.chains.memory import room, zeros
 
 
 class Rows(ABC):
@@ -125,8 +129,12 @@ class Rows(ABC):
     def row_sums(self) -> Tensor:
         return self.sum_rows(self.values)
 
+    def sums_of(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Add up an entrywise function, which must keep 0 at 0, along each row."""
+        return self.sum_rows(function(self.values))
+
     def scale_rows(self, scale: Tensor) -> Self:
-        out = None if scale.requires_grad else _roomy_like(self.values, self.dtype)
+        out = None if scale.requires_grad else room(self.values)
         return self.with_values(torch.mul(self.values, self.by_row(scale), out=out))
 
     def are_multiples(self, unit: Tensor) -> Tensor:
@@ -154,7 +162,7 @@ class Rows(ABC):
     def to(self, dtype: torch.dtype) -> Self:
         if dtype == self.dtype:
             return self
-        out = _roomy_like(self.values, dtype)
+        out = room(self.values, dtype=dtype)
         return self.with_values(self.values.to(dtype) if out is None else out.copy_(self.values))
 
 
@@ -178,7 +186,8 @@ class DenseRows(Rows):
         if x.shape[-1] < 16 <= self.shape[1]:
             # BLAS is up to three times faster with the narrow factor on the left.
             return torch.bmm(x.mT, self.values.mT).mT.contiguous()
-        return torch.bmm(self.values, x)
+        out = None if self.values.requires_grad else room(x, *self.shape[:2], x.shape[-1])
+        return torch.bmm(self.values, x, out=out)
 
     def by_row(self, x: Tensor) -> Tensor:
         return x.unsqueeze(-1)
@@ -192,18 +201,33 @@ class DenseRows(Rows):
     def sum_rows(self, entries: Tensor) -> Tensor:
         return entries.sum(-1)
 
+    def sums_of(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return torch.cat([function(x).sum(-1) for x in self.values.split(self._slice, 1)], 1)
+
     def column_maxima(self, weights: Tensor) -> Tensor:
-        # In slices, so that the scaled copy stays in the cache.
-        step = max(2**18 // (self.shape[0] * self.shape[2]), -(-self.shape[1] // 16))
-        parts = zip(self.values.split(step, 1), self.by_row(weights).split(step, 1), strict=True)
-        return reduce(torch.maximum, ((rows * scale).amax(1) for rows, scale in parts))
+        parts = (x.split(self._slice, 1) for x in (self.values, self.by_row(weights)))
+        return reduce(torch.maximum, ((x * y).amax(1) for x, y in zip(*parts, strict=True)))
+
+    @property
+    def _slice(self) -> int:
+        """How many rows to work on at a time, so that copies stay in the CPU's cache."""
+        batch, n, c = self.shape
+        return max(1, 2**17 // (batch * c)) if self.values.is_cpu else -(-n // 4)
 
     def smallest(self) -> Tensor:
-        parts = self.values.split(max(1, 2**16 // (self.shape[0] * self.shape[2])), 1)
+        parts = self.values.split(self._slice, 1)
         return reduce(torch.minimum, (torch.threshold(x, 0, torch.inf).amin((1, 2)) for x in parts))
 
     def group_sums(self, labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
-        return self.rmatmul(membership(labels, weights, n_groups))
+        batch, n, c = self.shape
+        if n * c < 2**19 or c < 128 or not self.values.is_cpu:
+            return self.rmatmul(membership(labels, weights, n_groups))
+        # Long rows are added up several times faster than they are multiplied.
+        slots = labels + n_groups * torch.arange(batch, device=self.device).unsqueeze(1)
+        slots, states = slots.flatten().sort(stable=True)
+        indptr = row_starts(slots, batch * n_groups)
+        members = SparseRows(indptr, states, weights.flatten()[states], n, batch)
+        return members.matmul(self.values).mT.contiguous()
 
     def diagonal(self) -> Tensor:
         return self.values.diagonal(dim1=1, dim2=2)
@@ -287,22 +311,29 @@ class SparseRows(Rows):
         return self._flipped
 
     def matmul(self, x: Tensor) -> Tensor:
-        # embedding_bag is several times faster than a CSR product, and repeatable on CUDA.
-        product = embedding_bag(
-            self.indices,
-            x.flatten(0, 1).contiguous(),
-            self.indptr,
-            mode="sum",
-            per_sample_weights=self.values,
-            include_last_offset=True,
-        )
-        return product.view(self.shape[0], self.shape[1], x.shape[-1])
+        table, (batch, n, _), k = x.flatten(0, 1).contiguous(), self.shape, x.shape[-1]
+        out = None if self.values.requires_grad else room(table, batch * n, k)
+        if out is None:
+            return _product(self.indptr, self.indices, self.values, table).view(batch, n, k)
+        for rows, entries in self.blocks(2**17 // k):
+            indptr = self.indptr[rows.start : rows.stop + 1] - entries.start
+            out[rows] = _product(indptr, self.indices[entries], self.values[entries], table)
+        return out.view(batch, n, k)
+
+    def blocks(self, size: int) -> Iterator[tuple[slice, slice]]:
+        """Yield the rows of the whole batch, about ``size`` at a time, and their entries."""
+        n_rows = len(self.indptr) - 1
+        firsts = [*range(0, n_rows, max(size, 1)), n_rows]
+        for rows, entries in zip(
+            pairwise(firsts), pairwise(self.indptr[firsts].tolist()), strict=True
+        ):
+            yield slice(*rows), slice(*entries)
 
     def by_row(self, x: Tensor) -> Tensor:
-        return x.flatten().index_select(0, self.row_indices)
+        return torch.index_select(x.flatten(), 0, self.row_indices, out=room(x, len(self.values)))
 
     def by_column(self, x: Tensor) -> Tensor:
-        return x.flatten().index_select(0, self.indices)
+        return torch.index_select(x.flatten(), 0, self.indices, out=room(x, len(self.values)))
 
     def pick(self, table: Tensor, choice: Tensor) -> Tensor:
         cells = self.by_row(choice).add_(self.indices, alpha=table.shape[2])
@@ -345,7 +376,7 @@ class SparseRows(Rows):
             return self.rmatmul(membership(labels, weights, n_groups))
         # float64 has no fast product on the CPU. On CUDA a scatter would not be repeatable.
         cells = self.by_row(labels).add_(self.indices, alpha=n_groups)
-        sums = self.values.new_zeros(batch * c * n_groups)
+        sums = zeros(self.values, batch * c * n_groups)
         sums.scatter_add_(0, cells, self.by_row(weights).mul_(self.values))
         return sums.view(batch, c, n_groups)
 
@@ -361,7 +392,9 @@ class SparseRows(Rows):
     def cap_diagonal(self, caps: Tensor) -> Self:
         loops = self._loops
         capped = self.values[loops].minimum(caps.flatten()[self.indices[loops]])
-        return self.with_values(self.values.index_copy(0, loops, capped))
+        return self.with_values(
+            torch.index_copy(self.values, 0, loops, capped, out=room(self.values))
+        )
 
     def add_entries(self, columns: Tensor, amounts: Tensor) -> Self:
         batch, n, c = self.shape
@@ -403,12 +436,11 @@ class SparseRows(Rows):
         return scipy.sparse.csr_array(arrays, shape=(batch * n, batch * c))
 
 
-def _roomy_like(values: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """Allocate a large CPU result through NumPy, whose huge pages fill ten times faster."""
-    if values.numel() < 2**21 or values.device.type != "cpu" or values.requires_grad:
-        return None
-    memory = np.empty(values.numel() * dtype.itemsize, np.uint8)
-    return torch.from_numpy(memory).view(dtype).view(values.shape)
+def _product(indptr: Tensor, indices: Tensor, values: Tensor, table: Tensor) -> Tensor:
+    # embedding_bag is several times faster than a CSR product, and repeatable on CUDA.
+    return embedding_bag(
+        indices, table, indptr, mode="sum", per_sample_weights=values, include_last_offset=True
+    )
 
 
 def row_starts(sorted_rows: Tensor, n_rows: int) -> Tensor:
@@ -419,5 +451,5 @@ def row_starts(sorted_rows: Tensor, n_rows: int) -> Tensor:
 
 def membership(labels: Tensor, weights: Tensor, n_groups: int) -> Tensor:
     """Return ``[..., n, n_groups]`` with each state's weight in its group's column."""
-    table = weights.new_zeros(*labels.shape, n_groups)
+    table = zeros(weights, *labels.shape, n_groups)
     return table.scatter_(-1, labels.unsqueeze(-1), weights.unsqueeze(-1))

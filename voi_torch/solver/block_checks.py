@@ -3,15 +3,20 @@
 import torch
 from torch import Tensor
 
-from voi_torch.chains.rows import Rows, membership
+from voi_torch.chains.rows import Rows, SparseRows, membership
+from voi_torch.chains.scatter import add_up
 from voi_torch.solver.problem import group_totals
 from voi_torch.solver.terms import floored
 
 
 def block_table(links: Rows, labels: Tensor) -> Tensor:
     """Return the counts from each block to each, ``[B, m, m]``."""
-    ones = torch.ones_like(labels, dtype=links.dtype)
-    hard = membership(labels, ones, int(labels.max()) + 1)
+    m = int(labels.max()) + 1
+    if labels.numel() * m >= 2**21 and isinstance(links, SparseRows) and len(labels) == 1:
+        # Labels fit in the cache where memberships do not.
+        cells = links.by_row(labels * m).add_(links.by_column(labels))
+        return add_up(links.values, cells, m * m).view(1, m, m)
+    hard = membership(labels, torch.ones_like(labels, dtype=links.dtype), m)
     return torch.bmm(hard.mT, links.matmul(hard))
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from voi_torch.chains.memory import room
 from voi_torch.chains.rows import DenseRows, Rows, membership
 from voi_torch.solver.choice import Choice
 from voi_torch.solver.hierarchy import labels_at, merge_tree
@@ -21,7 +22,8 @@ class ChainMixture(Mixture):
     """Describes each state by its counts to and from the groups of ``psi``, in a dense row."""
 
     def __init__(self, links: Rows, psi: Tensor) -> None:
-        rows = DenseRows(torch.cat([links.matmul(psi), links.rmatmul(psi)], 2))
+        out = room(psi, *psi.shape[:2], 2 * psi.shape[2])
+        rows = DenseRows(torch.cat([links.matmul(psi), links.rmatmul(psi)], 2, out=out))
         parts = torch.eye(2, dtype=psi.dtype, device=psi.device).repeat_interleave(psi.shape[-1], 1)
         seen = links.row_sums().add_(links.transpose().row_sums()).sign_()
         # A block leads to most others, so the prior favours full rows: half a count for each group.

@@ -66,17 +66,16 @@ def cavity_costs(rows: Rows, weights: Tensor, n_groups: int) -> Callable[[Tensor
 
 def _blocks(rows: SparseRows, weights: Tensor, n_groups: int) -> list[_Block]:
     """Cut the rows into blocks whose entries, for all groups, fit in the cache."""
-    size, n_rows = 2**17 if weights.is_cpu else 2**28, len(rows.indptr) - 1
-    step = -(-n_rows // (1 + len(rows.values) * n_groups // size))
+    n_blocks = 1 + len(rows.values) * n_groups // (2**17 if weights.is_cpu else 2**28)
     inverse = rows.by_row(weights).mul_(rows.values).reciprocal_().unsqueeze(1)
     blocks = []
-    for first in range(0, n_rows, step):
-        indptr = rows.indptr[first : first + step + 1]
-        begin, end = indptr[:: len(indptr) - 1].tolist()
-        places = torch.arange(end - begin, dtype=indptr.dtype, device=indptr.device)
-        by_entry = SparseRows(indptr - begin, places, rows.values[begin:end] / -2, end - begin)
-        entries = (x[begin:end] for x in (rows.row_indices, rows.indices, inverse))
-        blocks.append(_Block(*entries, by_entry))  # type: ignore[call-arg,arg-type]
+    for states, entries in rows.blocks(-(-weights.numel() // n_blocks)):
+        indptr, values = rows.indptr[states.start : states.stop + 1], rows.values[entries]
+        places = torch.arange(len(values), dtype=indptr.dtype, device=indptr.device)
+        by_entry = SparseRows(indptr - entries.start, places, values / -2, len(values))
+        blocks.append(
+            _Block(rows.row_indices[entries], rows.indices[entries], inverse[entries], by_entry)
+        )
     return blocks
 
 

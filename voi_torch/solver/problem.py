@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from voi_torch.chains.memory import room
 from voi_torch.chains.rows import Rows
 from voi_torch.chains.scatter import add_up
 from voi_torch.solver.terms import Merges, Term
@@ -82,7 +83,7 @@ class Problem:
 
     def gather_soft(self, psi: Tensor) -> Groups:
         """Return the groups of a soft partition, ``[B, n, m]``: the updates of α and Θ."""
-        mass = psi * self.weights.unsqueeze(-1)
+        mass = torch.mul(psi, self.weights.unsqueeze(-1), out=room(psi))
         return Groups(mass.sum(1), tuple(term.rows.rmatmul(mass) for term in self.terms))
 
     def whole(self) -> Groups:

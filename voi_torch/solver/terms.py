@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from voi_torch.chains.memory import room
 from voi_torch.chains.names import States, is_instance, read_names
 from voi_torch.chains.rows import DenseRows, Rows, SparseRows, membership
 from voi_torch.chains.scatter import add_up
@@ -35,7 +36,7 @@ class Merges(NamedTuple):
 
 def floored(x: Tensor) -> Tensor:
     """Replace zeros by a number small enough to ignore, whose inverse does not overflow."""
-    return x.clamp(min=1e-30 if x.dtype == torch.float32 else 1e-290)
+    return torch.clamp(x, min=1e-30 if x.dtype == torch.float32 else 1e-290, out=room(x))
 
 
 def plogp(x: Tensor) -> Tensor:
@@ -127,10 +128,10 @@ class KLTerm(Term):
 
     @cached_property
     def offset(self) -> Tensor:
-        return self.rows.sum_rows(plogp(self.rows.values)) - plogp(self.totals)
+        return self.rows.sums_of(plogp) - plogp(self.totals)
 
     def centres(self, sums: Tensor, alpha: Tensor) -> Tensor:
-        return sums / floored(sums.sum(1, keepdim=True))
+        return torch.div(sums, floored(sums.sum(1, keepdim=True)), out=room(sums))
 
     def costs(self, sums: Tensor, alpha: Tensor) -> Tensor:
         # The floor keeps 0 log 0 at 0 in a dense product, as it is in a sparse one.
@@ -228,7 +229,7 @@ class SquaredTerm(Term):
 
     @cached_property
     def offset(self) -> Tensor:
-        return self.rows.sum_rows(self.rows.values.square())
+        return self.rows.sums_of(torch.square)
 
     def centres(self, sums: Tensor, alpha: Tensor) -> Tensor:
         return sums / floored(alpha).unsqueeze(1)
