@@ -18,8 +18,8 @@ SPECTRAL = ("SVD", "SVD-2")
 ALL = ("sib", *SPECTRAL)
 
 
-def ours(case: Case, choose: bool = False, reduced: bool = False) -> torch.Tensor:
-    """The whole public call. ``reduced`` also asks for what the peers do not compute."""
+def ours(case: Case, choose: bool = False, reduced: bool = True) -> torch.Tensor:
+    """The whole public call. ``reduced`` also asks for Φ and D, which the peers do not compute."""
     result = aggregate(case.matrix, None if choose else case.n_groups, **case.options)
     if reduced:
         _ = result.phi, result.distortion
@@ -46,8 +46,8 @@ def planted(seed: int) -> Iterator[tuple[str, Case, tuple[str, ...]]]:
 
 def unplanted(seed: int, data: Path | None) -> Iterator[tuple[str, Case, tuple[str, ...]]]:
     yield "grid 128 × 128/64", cases.grid(128, 64, seed), ALL
-    yield "random 32/4", cases.random_chain(32, 4, seed), ALL
-    yield "random 500/8", cases.random_chain(500, 8, seed), ALL
+    for n, m in ((12, 3), (16, 4), (32, 4), (100, 5), (300, 8)):
+        yield f"random {n}/{m}", cases.random_chain(n, m, seed), ALL
     for path in sorted(data.glob("*.npz")) if data else ():
         case = cases.load(path)
         reversible = abs(case.joint - case.joint.T).max() < 1e-12 * case.joint.max()
@@ -72,12 +72,12 @@ def compare(name: str, case: Case, peers: tuple[str, ...]) -> None:
     others = "; ".join(
         f"{p} {duration(runs[p].seconds)}, {scores[p]:.4f}" for p in peers if p != rival
     )
-    reduced = measure(partial(ours, case, reduced=True))
+    labels = measure(partial(ours, case, reduced=False))
     row(
         [
             name,
             cell(mine, score),
-            duration(reduced.seconds),
+            duration(labels.seconds),
             f"{rival} {cell(runs[rival], scores[rival])}",
             f"**{runs[rival].seconds / mine.seconds:.3g}**",
             others,
@@ -107,7 +107,7 @@ def batches(seed: int) -> None:
 def choosing(seed: int) -> None:
     header("Choosing the group count", "Case", "Chosen", "Time", "Over m given", "G-PCCA's search")
     for name, case, _ in planted(seed):
-        chosen, given = measure(partial(ours, case, choose=True)), measure(partial(ours, case))
+        chosen, given = (measure(partial(ours, case, x, reduced=False)) for x in (True, False))
         search = ""
         if name in ("dense 200/8", "cycle 400/8"):
             seconds = measure(partial(gpcca, case, (2, 12))).seconds
@@ -159,11 +159,11 @@ def extremes(seed: int) -> None:
         (cases.metastable, 50_000, 512),
     ):
         case = make(n, m, seed)
-        run = measure(partial(ours, case), budget=3)
+        run = measure(partial(ours, case, reduced=False), budget=3)
         score = f"ARI {ari(case.truth, run.result):.4f}"
         row([f"{make.__name__} {n:,}/{m}", duration(run.seconds), f"{run.megabytes:.0f} MB", score])
     case = cases.dense(4096, 512, seed)
-    run = measure(partial(ours, case))
+    run = measure(partial(ours, case, reduced=False))
     row(
         [
             "dense 4,096/512",
@@ -178,7 +178,7 @@ def main(seed: int = 0, data: Path | None = None) -> None:
     warm_up = cases.dense(40, 2, seed)
     for call in (ours, *(PEERS[peer] for peer in (*ALL, "G-PCCA"))):
         call(warm_up)
-    columns = ("Ours", "With Φ and D", "Rival", "Ratio", "Other peers")
+    columns = ("Ours", "Labels alone", "Rival", "Ratio", "Other peers")
     header("Planted groups: time, memory, ARI", "Case n/m", *columns)
     for entry in planted(seed):
         compare(*entry)

@@ -9,7 +9,7 @@ import torch
 import tyro
 
 from benchmarks import cases
-from benchmarks.harness import header, row
+from benchmarks.harness import header, measure, row
 from benchmarks.peers import PEERS, ari, information_kept
 from voi_torch import aggregate
 
@@ -66,15 +66,38 @@ def recovery(seed: int, n_runs: int = 3) -> None:
 
 
 def optimum(seed: int, n_runs: int = 200) -> None:
-    """Up to 10 states the search is the enumeration, so the test is of what comes after."""
+    """Up to about 11 states the search is the enumeration, so the test is of what comes after."""
     header(f"Random chains whose enumerated optimum is found, of {n_runs}", "n/m", "Ours", "sib")
-    for n, m in ((9, 3), (11, 3), (14, 4)):
+    for n, m in ((9, 3), (13, 3), (14, 4)):
         chains = [cases.random_chain(n, m, seed * n_runs + i) for i in range(n_runs)]
         batch = torch.tensor(np.stack([c.matrix for c in chains]))
         best = aggregate(batch, m, exact=True).information_kept.numpy()
         found = aggregate(batch, m).information_kept.numpy()
         peer = np.array([information_kept(c.joint, PEERS["sib"](c)) for c in chains])
         row([f"{n}/{m}", *((x > best - 1e-9).sum() for x in (found, peer))])
+
+
+def heavy_tails(seed: int, n_runs: int = 10) -> None:
+    columns = "Least information over sib's", "Mean", "sib's time over ours"
+    header(f"Heavy tails, {n_runs} runs", "Case n/m", *columns)
+    families = {
+        "landscape 500/3": partial(cases.landscape, 500, 3),
+        "landscape 500/12": partial(cases.landscape, 500, 12),
+        "hubs 1,000/2": partial(cases.hubs, 1000, 2),
+        "hubs 2,000/8": partial(cases.hubs, 2000, 8),
+        "hubs 1,000/4, 4 links a state": partial(cases.hubs, 1000, 4, degree=4),
+        "hubs 1,000/3, of 8 blocks": lambda seed: cases.Case(cases.hubs(1000, 8, seed).joint, 3),
+    }
+    for name, family in families.items():
+        kept, speed = np.transpose([_beside_sib(family(seed * n_runs + i)) for i in range(n_runs)])
+        row([name, f"{kept.min():.2%}", f"{kept.mean():.2%}", f"{np.median(speed):.2g}"])
+
+
+def _beside_sib(case: cases.Case) -> tuple[float, float]:
+    ours = measure(lambda: aggregate(case.matrix, case.n_groups, **case.options).labels, budget=0.1)
+    peer = measure(partial(PEERS["sib"], case), budget=0.1)
+    kept = [information_kept(case.joint, run.result) for run in (ours, peer)]
+    return kept[0] / kept[1], peer.seconds / ours.seconds
 
 
 def real_chains(data: Path, n_runs: int = 10) -> None:
@@ -102,7 +125,7 @@ def real_chains(data: Path, n_runs: int = 10) -> None:
 
 
 def main(seed: int = 0, data: Path | None = None) -> None:
-    for table in (group_counts, recovery, optimum):
+    for table in (group_counts, recovery, optimum, heavy_tails):
         table(seed)
     if data:
         real_chains(data)

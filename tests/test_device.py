@@ -8,7 +8,7 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from benchmarks import cases
 from tests.wrappers.helpers import Witness, counted
-from voi_torch import aggregate, chains
+from voi_torch import VoIAggregator, aggregate, chains, evaluate_partition
 from voi_torch.wrappers import AggregateObservation, vector
 
 stand_in = pytest.importorskip("tests.stand_in", exc_type=ImportError)
@@ -21,6 +21,17 @@ BUDGETS = [
     ({"n_groups": 4, "beta": 3.0}, 1000, 1000),
     ({"max_information": 1.0}, 7000, 16_000),
 ]
+
+FIELDS = "distortion stays_put critical_beta lumpability_error stationary_error timescales path"
+CALLS = {
+    **{name: lambda x, name=name: getattr(aggregate(x, 4), name) for name in FIELDS.split()},
+    "counts": lambda x: aggregate((x * 100).round(), 4, counts=True),
+    "by_moves": lambda x: aggregate(x, 4, by_moves=True),
+    "module": lambda x: VoIAggregator(len(x), 4).to(x.device).fit(x, 4),
+    "evaluate": lambda x: evaluate_partition(x, np.arange(len(x)) % 4).phi,
+    "stationary": chains.stationary_distribution,
+    "divergence": lambda x: chains.divergence(x, x),
+}
 
 
 def cost(call, matrix):
@@ -39,6 +50,24 @@ def test_a_fit_keeps_to_its_budget(settings, large, many, n, batch):
 
     assert operations <= (large if batch == 1 else many)
     assert waits <= 100 + operations / 100
+
+
+@pytest.mark.parametrize("n", [200, 900])
+@pytest.mark.parametrize("call", CALLS)
+def test_other_calls_keep_to_a_budget(call, n):
+    operations, waits = cost(CALLS[call], cases.dense(n, 4, seed=0).matrix)
+
+    assert operations <= 4000
+    assert waits <= 150
+
+
+@pytest.mark.parametrize(("n", "batch"), [(32, 1), (32, 64), (200, 1)])
+def test_annealing_keeps_to_a_budget(n, batch):
+    matrices = np.stack([cases.random_chain(n, 4, seed).matrix for seed in range(batch)])
+    operations, waits = cost(lambda matrix: aggregate(matrix, 4), matrices)
+
+    assert operations <= 5000
+    assert waits <= 100
 
 
 def test_default_weights_of_a_large_chain_need_no_factors(device, monkeypatch):

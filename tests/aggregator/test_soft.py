@@ -170,3 +170,11 @@ def test_duplicate_groups_are_merged(device):
     result = aggregate(matrix, beta=10.0, start=np.arange(9))
     assert result.labels.tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
     assert result.psi.shape == (9, 3)
+
+
+def test_critical_beta_of_a_large_chain_has_two_digits():
+    case = cases.dense(800, 3, seed=0)
+    result = aggregate(case.matrix, 3, **case.options)
+    expected = [oracle.critical_beta(case.matrix, case.weights, x) for x in result.psi.numpy().T]
+
+    np.testing.assert_allclose(result.critical_beta, expected, rtol=1e-2)

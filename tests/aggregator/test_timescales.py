@@ -3,6 +3,7 @@ import pytest
 import scipy.sparse as sp
 import torch
 
+from benchmarks import cases
 from voi_torch import SquaredTerm, aggregate, chains, evaluate_partition
 
 WEATHER = np.array([[0.8, 0.2], [0.4, 0.6]])
@@ -32,3 +33,10 @@ def test_a_state_that_was_seen_only_last_adds_no_slow_process(store):
 def test_terms_have_no_timescales():
     with pytest.raises(ValueError, match="no reduced chain"):
         _ = aggregate([SquaredTerm([[0.0], [1.0]])], 2).timescales
+
+
+def test_a_large_dense_chain_has_the_timescales_of_its_eigenvalues():
+    matrix = cases.dense(700, 4, seed=0, unequal=True).matrix
+    moduli = np.sort(np.abs(np.linalg.eigvals(matrix)))[-2:-5:-1]
+
+    np.testing.assert_allclose(chains.timescales(matrix, 3), -1 / np.log(moduli), rtol=1e-8)

@@ -21,7 +21,7 @@ from voi_torch.chains.staying import mostly_stay
 from voi_torch.solver.critical import split_strengths
 from voi_torch.solver.free_energy import Trace
 from voi_torch.solver.hierarchy import labels_at, level_betas, merge_tree
-from voi_torch.solver.problem import Groups, Problem, group_totals
+from voi_torch.solver.problem import Groups, Problem, group_totals, suits_float32
 from voi_torch.solver.terms import floored, plogp
 from voi_torch.solver.updates import assign_states, information
 
@@ -183,8 +183,16 @@ class Aggregation:
 
     @_derived
     def critical_beta(self) -> Tensor:
-        """The β above which each group splits; infinite if its rows are equal, ``[..., m]``."""
-        return self._shaped(split_strengths(self._problem, self._psi())[0].reciprocal())
+        """The β above which each group splits; infinite if its rows are equal, ``[..., m]``.
+
+        With over 2¹⁹ entries it has only two or three digits: noise makes the last ones slow.
+        """
+        problem, psi = self._problem, self._psi()
+        narrow = problem.narrowed() if problem.n_entries > 2**19 else problem
+        strengths = split_strengths(narrow, psi.to(narrow.weights))[0]
+        if narrow is not problem and not suits_float32(strengths[self._alpha() > 0]):
+            strengths = split_strengths(problem, psi)[0]
+        return self._shaped(strengths.to(psi).reciprocal())
 
     @_derived
     def lumpability_error(self) -> Tensor:

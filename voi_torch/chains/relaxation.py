@@ -15,6 +15,7 @@ from voi_torch.chains.elimination import without_loops
 from voi_torch.chains.linear import Envelope, entry_rows
 from voi_torch.chains.rows import Rows
 from voi_torch.chains.states import read_count
+from voi_torch.chains.stationary import long_run
 from voi_torch.chains.structure import find_classes, period, plainly_irreducible
 from voi_torch.chains.validation import read_chain
 
@@ -44,13 +45,23 @@ def slowest(rows: Rows, k: int) -> Tensor:
     if k == 0:
         return rows.values.new_zeros(batch, 0)
     chain = rows.to(torch.float64).walk()
+    moduli: Tensor | None
     if n <= _DENSE_STATES and plainly_irreducible(chain):
         moduli = torch.linalg.eigvals(chain.values).abs()
-    else:
+    elif (moduli := _of_full_chain(chain, k + 1)) is None:
         moduli = torch.from_numpy(_by_class(chain.to_scipy(), k + 1)).view(batch, n)
     moduli = moduli.topk(k + 1).values[:, 1:]
     times = (-1 / moduli.log()).masked_fill_(moduli > 1 - _LEAST_GAP, torch.inf)
     return times.to(rows.device, rows.dtype)
+
+
+def _of_full_chain(chain: Rows, k: int) -> Tensor | None:
+    """Iterate on one large dense chain as it is stored, scaled as in ``_balanced``."""
+    if chain.shape[0] > 1 or chain.shape[1] <= 4 * k or not plainly_irreducible(chain):
+        return None
+    root = long_run(chain)[0].clamp(min=1e-300).sqrt_()
+    values = _arnoldi((chain.values[0] * root.unsqueeze(1)).div_(root).cpu().numpy(), k)
+    return torch.from_numpy(np.abs(values)).unsqueeze(0) if len(values) >= k else None
 
 
 def _by_class(chain: sp.csr_array, k: int) -> np.ndarray:

@@ -57,7 +57,8 @@ def _plan(problem: Problem, m: int, effort: float) -> tuple[int, int]:
     useful = min(32, min(width, 256) / (3 * m) + 64 / m**2, 5e7 / (m * (entries + 50 * n)), n / 4)
     n_runs = max(1, int(min(effort, 1) * max(free, useful)))
     n_sweeps = max(min(8 + n / 7, 16), width / 4, 100 / n_runs)
-    return n_runs, int(effort * min(36, n_sweeps, 1e8 / (entries + n * m)))
+    work = entries + m * (min(entries, 3 * m * n) + 2 * n)  # Few entries need a logarithm.
+    return n_runs, int(effort * min(36, n_sweeps, 1.5e8 / work))
 
 
 def _starts(problem: Problem, start: Tensor, points: Tensor, m: int, draws: Tensor) -> Tensor:
