@@ -199,3 +199,13 @@ def test_short_runs_find_the_optimum_of_small_random_chains(n, m):
     found, best = (aggregate(batch, m, exact=exact).distortion for exact in (False, True))
 
     assert (found < best + 1e-9).sum() >= 19
+
+
+@pytest.mark.parametrize("n", [60, 400])
+def test_the_search_is_as_good_on_rows_that_barely_differ(n):
+    case = cases.random_chain(n, 2, seed=0, concentration=5)
+    faint = 1e-4 * case.matrix + (1 - 1e-4) / n
+    found = [aggregate(x, 2, weights=case.weights).labels for x in (faint, case.matrix)]
+    kept = [evaluate_partition(faint, x, weights=case.weights).information_kept for x in found]
+
+    assert kept[0] > 0.98 * kept[1]

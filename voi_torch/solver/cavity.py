@@ -38,10 +38,12 @@ def cavity_costs(rows: Rows, weights: Tensor, n_groups: int) -> Callable[[Tensor
     sways = rows.values * rows.by_row(weights) > rows.by_column(_positive(least))
     blocks = _blocks(rows.with_values(rows.values * sways).without_zeros(), weights, n_groups)
     small = rows.values.masked_fill(sways, 0)
-    pooled = _pooled(rows.with_values(small), weights) if small.amax() > 0 else None
     flipped, totals = rows.transpose(), rows.row_sums().unsqueeze(-1)
-    mass = totals * column
-    per_mass = _positive(mass.add_(mass.sum(1, keepdim=True), alpha=1e-15)).reciprocal_()
+    mass, pooled = totals * column, None
+    if small.amax() > 0:
+        pooled = _pooled(rows.with_values(small), weights, mass)
+        totals = rows.sum_rows(rows.values - small).unsqueeze(-1)
+    per_mass = _positive(mass.add(mass.sum(1, keepdim=True), alpha=1e-15)).reciprocal_()
     # Gauss's two-point rule needs one logarithm. With this offset it is exact at T = ψx.
     half, offset = mass.new_tensor([0.5, math.exp(-2) - 0.25])
 
@@ -56,9 +58,10 @@ def cavity_costs(rows: Rows, weights: Tensor, n_groups: int) -> Callable[[Tensor
             middle.addcmul_(by_column.index_select(0, columns), inverse)
             parts.append(by_entry.matmul(twice_mean_log(middle)[None]))
         result = (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).view_as(psi)
+        sizes = sums.sum(1, keepdim=True)
         if pooled is not None:
-            result -= pooled(sums, rest)
-        middle = rest.addcmul_(sums.sum(1, keepdim=True), per_mass)
+            result -= pooled(torch.cat([sums, sizes], 1), rest)
+        middle = rest.addcmul_(sizes, per_mass)
         return result.addcmul_(twice_mean_log(middle), totals, value=0.5)
 
     return costs
@@ -79,17 +82,26 @@ def _blocks(rows: SparseRows, weights: Tensor, n_groups: int) -> list[_Block]:
     return blocks
 
 
-def _pooled(rows: Rows, weights: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    """Expand the gain to first order around a typical entry of each column."""
-    mass = weights.unsqueeze(-1)
-    squares = rows.with_values(rows.values.square() * rows.by_row(weights))
-    shift = _positive(squares.rmatmul(mass) / _positive(rows.rmatmul(2 * mass)))
+def _pooled(rows: Rows, weights: Tensor, mass: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """Expand the gain to first order around a typical entry of each column.
 
-    def gains(sums: Tensor, middle: Tensor) -> Tensor:
-        present = sums + shift
+    The groups' sizes, in a last column, are expanded likewise. Where rows are alike, the errors of
+    the two then cancel.
+    """
+    column, totals = weights.unsqueeze(-1), rows.row_sums().unsqueeze(-1)
+    squares = rows.with_values(rows.values.square() * rows.by_row(weights))
+    sized = totals * mass
+    above = torch.cat([squares.rmatmul(column), torch.bmm(sized.mT, column)], 1)
+    below = torch.cat([rows.rmatmul(column), torch.bmm(totals.mT, column)], 1)
+    shift = _positive(above.div_(_positive(below.mul_(2))))
+
+    def gains(sums: Tensor, rest: Tensor) -> Tensor:
+        present = sums.add_(shift)
         inverse = present.reciprocal()
-        level = rows.matmul(present.log_().addcmul_(inverse, shift, value=-1))
-        return level.addcmul_(squares.matmul(inverse), middle)
+        logs = present.log_().addcmul_(inverse, shift, value=-1)
+        level = rows.matmul(logs[:, :-1]).addcmul_(totals, logs[:, -1:], value=-1)
+        slope = squares.matmul(inverse[:, :-1]).addcmul_(sized, inverse[:, -1:], value=-1)
+        return level.addcmul_(slope, rest)
 
     return gains
 
