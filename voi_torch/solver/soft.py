@@ -191,6 +191,8 @@ def _split_unstable(
     if n_samples is not None and (noise.where(alpha > 0, 1) >= 1).all():
         return psi, alpha[:, 0] < 0
     bar = None if isinstance(objective, Bounded) else objective.beta.reciprocal().unsqueeze(1)
+    if n_samples is not None:
+        bar = noise if bar is None else bar.maximum(noise)
     strength, direction = split_strengths(problem, psi, seed, 8, bar)
     strength = strength.where(strength > noise, 0)
     objective.before_splits(psi, strength)
