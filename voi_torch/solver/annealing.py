@@ -51,13 +51,14 @@ def anneal(
 def _plan(problem: Problem, m: int, effort: float) -> tuple[int, int]:
     """Return the number of runs, and of the sweeps in each."""
     n, entries = problem.n_states, problem.n_entries
-    width = entries / n
+    width, side = entries / n, max(n, sum(term.rows.shape[2] for term in problem.terms))
     # Small tables take hardly longer for more runs. With few groups, runs end further apart.
-    free = min(16, 11_000 / (n * m))
-    useful = min(32, min(width, 256) / (3 * m) + 64 / m**2, 5e7 / (m * (entries + 50 * n)), n / 4)
-    n_runs = max(1, int(min(effort, 1) * max(free, useful)))
+    free = min(16, 11_000 / (side * m))
+    useful = min(32, n / 4, min(width, 256) / (3 * m) + 64 / m**2)
+    affordable = 5e7 / (m * (entries + 50 * side))
+    n_runs = max(1, int(min(effort, 1) * max(free, min(useful, affordable))))
     n_sweeps = max(min(8 + n / 7, 16), width / 4, 100 / n_runs)
-    work = entries + m * (min(entries, 3 * m * n) + 2 * n)  # Few entries need a logarithm.
+    work = entries + m * (min(entries, 3 * m * side) + 2 * side)  # Few entries need a logarithm.
     return n_runs, int(effort * min(36, n_sweeps, 1.5e8 / work))
 
 

@@ -11,8 +11,9 @@ from voi_torch.solver.hierarchy import labels_at, level_betas, merge_tree, split
 from voi_torch.solver.knee import CLEAR, FEW, REAL, find_knee, measure_curve
 from voi_torch.solver.moves import Mover, is_stable
 from voi_torch.solver.problem import Problem, group_totals
+from voi_torch.solver.refining import regroup
 from voi_torch.solver.regroup import merge_bounds, propose_splits
-from voi_torch.solver.search import ENUMERATE_UP_TO, partition, place_weightless, prepare, regroup
+from voi_torch.solver.search import ENUMERATE_UP_TO, partition, place_weightless, prepare
 from voi_torch.solver.spectral import Spectrum, converge_spectrum, leading_spectrum, spectral_labels
 from voi_torch.solver.terms import floored, plogp
 

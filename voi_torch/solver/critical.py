@@ -26,7 +26,7 @@ def split_strengths(
     """Run one restarted Lanczos iteration for all the columns of ``psi``, ``[B, n, m]``.
 
     Args:
-        bar: If given, ``[B, 1]`` or ``[B, m]``, a strength that stays well below it need not be exact.
+        bar: A strength that stays well below this, ``[B, 1]`` or ``[B, m]``, need not be exact.
         start: A guess at the directions.
 
     Returns:
