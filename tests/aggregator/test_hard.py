@@ -209,3 +209,15 @@ def test_the_search_is_as_good_on_rows_that_barely_differ(n):
     kept = [evaluate_partition(faint, x, weights=case.weights).information_kept for x in found]
 
     assert kept[0] > 0.98 * kept[1]
+
+
+def test_large_results_are_ordinary_tensors(tmp_path):
+    n, m = 2**15, 32
+    result = evaluate_partition(scipy.sparse.eye_array(n, format="csr"), np.arange(n) % m)
+    torch.save(result.psi, tmp_path / "psi.pt")
+    psi = result.psi.requires_grad_()
+    psi.square().sum().backward()
+
+    assert psi.untyped_storage().nbytes() == n * m * 8
+    assert torch.load(tmp_path / "psi.pt").equal(torch.eye(m).double().repeat(n // m, 1))
+    assert psi.grad.equal(2 * psi)

@@ -16,9 +16,10 @@ def room(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor 
     if size < 2**20 or not like.is_cpu or like.requires_grad:
         return None
     dtype = dtype or like.dtype
-    memory = torch.from_numpy(np.empty(size * dtype.itemsize + 64, np.uint8))
-    start = -memory.data_ptr() % 64  # Rows that straddle cache lines are slower to gather.
-    return memory[start : start + size * dtype.itemsize].view(dtype).view(shape or like.shape)
+    memory = np.empty(size * dtype.itemsize + 64, np.uint8)
+    start = -memory.ctypes.data % 64  # Rows that straddle cache lines are slower to gather.
+    aligned = torch.from_numpy(memory[start : start + size * dtype.itemsize])
+    return aligned.view(dtype).view(shape or like.shape)
 
 
 def zeros(like: Tensor, *shape: int) -> Tensor:
