@@ -34,7 +34,6 @@ def test_every_operation_matches_numpy(device, sparse, dtype):
     same(picked, np.take_along_axis(a @ x, labels[..., None], 2)[..., 0])
     same(rows.cap_diagonal(t(w)).row_sums(), a.sum(2) - (a.diagonal(0, 1, 2) - w).clip(0))
     same(rows.select(torch.tensor([0, 2], device=device)).matmul(t(x[::2])), (a @ x)[::2])
-    same(rows.repeat(2).rmatmul(t(x.repeat(2, 0))), (at @ x).repeat(2, 0))
 
 
 def test_the_sorting_transpose_matches_the_counting_one():

@@ -122,10 +122,6 @@ class Rows(ABC):
         """Return these members of the batch, whose indices are distinct and in order."""
         return self if len(members) == self.shape[0] else self._take(members)
 
-    def repeat(self, times: int) -> Self:
-        """Return a batch in which each member stands ``times`` times in a row."""
-        return self._take(torch.arange(self.shape[0], device=self.device).repeat_interleave(times))
-
     def row_sums(self) -> Tensor:
         return self.sum_rows(self.values)
 

@@ -68,11 +68,6 @@ class Problem:
             return self
         return self._map(self.weights[members], lambda rows: rows.select(members))
 
-    def repeat(self, times: int) -> Problem:
-        if times == 1:
-            return self
-        return self._map(self.weights.repeat_interleave(times, 0), lambda rows: rows.repeat(times))
-
     def _map(self, weights: Tensor, function: Callable[[Rows], Rows]) -> Problem:
         return Problem(weights, [term.with_rows(function(term.rows)) for term in self.terms])
 
