@@ -21,6 +21,7 @@ from voi_torch.solver.terms import floored
 _WARM, _HOT, _COLD, _LAST = 2.0, 0.4, 11.0, 14.0
 #: The share of an update that is made. All states move at once, so a whole one would overshoot.
 _STEP = 0.85
+#: The most weight that one update may send to a group, over what it holds.
 _GROWTH = 1.05
 
 
@@ -33,7 +34,7 @@ def anneal(
     random ones, by the directions of their ``points``, ``[B, n, d]``.
     """
     n_runs, n_sweeps = _plan(problem, m, effort)
-    if n_sweeps < 4:
+    if n_sweeps < 4 or m > problem.n_states:
         return start, start[:, 0] >= 0
     # On the CPU, parts of a batch that fit in the cache are quicker than the whole.
     size = max(1, 2**17 // (n_runs * m * problem.n_states)) if start.is_cpu else problem.batch
