@@ -46,7 +46,7 @@ def planted(seed: int) -> Iterator[tuple[str, Case, tuple[str, ...]]]:
 
 def unplanted(seed: int, data: Path | None) -> Iterator[tuple[str, Case, tuple[str, ...]]]:
     yield "grid 128 × 128/64", cases.grid(128, 64, seed), ALL
-    for n, m in ((12, 3), (16, 4), (32, 4), (100, 5), (300, 8)):
+    for n, m in ((12, 3), (16, 4), (32, 4), (100, 5), (300, 8), (500, 8)):
         yield f"random {n}/{m}", cases.random_chain(n, m, seed), ALL
     for path in sorted(data.glob("*.npz")) if data else ():
         case = cases.load(path)

@@ -68,7 +68,7 @@ def recovery(seed: int, n_runs: int = 3) -> None:
 def optimum(seed: int, n_runs: int = 200) -> None:
     """Up to about 11 states the search is the enumeration, so the test is of what comes after."""
     header(f"Random chains whose enumerated optimum is found, of {n_runs}", "n/m", "Ours", "sib")
-    for n, m in ((9, 3), (13, 3), (14, 4)):
+    for n, m in ((9, 3), (11, 3), (13, 3), (14, 4)):
         chains = [cases.random_chain(n, m, seed * n_runs + i) for i in range(n_runs)]
         batch = torch.tensor(np.stack([c.matrix for c in chains]))
         best = aggregate(batch, m, exact=True).information_kept.numpy()
