@@ -10,6 +10,7 @@ from tests import oracle
 from voi_torch import aggregate, chains
 from voi_torch.chains.validation import read_links
 from voi_torch.solver import block_start
+from voi_torch.solver.block_checks import block_table
 from voi_torch.solver.blocks import ChainMixture
 
 
@@ -234,3 +235,11 @@ def test_a_large_chain_is_started_from_few_vectors_only_if_its_blocks_stand_clea
     assert wide.called != narrow
     if narrow:
         assert len(set(zip(psi[0].argmax(1)[::50].tolist(), case.truth[::50], strict=True))) == 24
+
+
+def test_the_table_of_many_large_blocks_is_the_plain_product():
+    case = cases.metastable(2**15, 64, seed=0, steps_per_state=5)
+    table = block_table(read_links(case.joint).rows, torch.tensor(case.truth[None]))
+    hard = np.eye(64)[case.truth]
+
+    np.testing.assert_array_equal(table[0], hard.T @ (case.joint @ hard))

@@ -14,7 +14,7 @@ from voi_torch._runtime import plain_tensors
 from voi_torch.chains.names import States
 from voi_torch.chains.relaxation import slowest
 from voi_torch.chains.rows import DenseRows, Rows, membership
-from voi_torch.chains.scatter import add_up_rows
+from voi_torch.chains.scatter import add_up_rows, batch_slots
 from voi_torch.chains.states import read_count
 from voi_torch.chains.stationary import long_run
 from voi_torch.chains.staying import mostly_stay
@@ -340,8 +340,7 @@ class Aggregation:
         if self._soft is not None:
             return torch.bmm(self._theta().mT, self._soft)
         batch, m = self._problem.batch, self._width
-        slots = self._labels + m * torch.arange(batch, device=self._labels.device).unsqueeze(1)
-        into = add_up_rows(self._theta().flatten(0, 1), slots.flatten(), batch * m)
+        into = add_up_rows(self._theta().flatten(0, 1), batch_slots(self._labels, m), batch * m)
         return into.view(batch, m, m).mT.contiguous()
 
     def _redirected(self, unknown: Tensor) -> Rows:

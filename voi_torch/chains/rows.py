@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from voi_torch.chains.memory import room, zeros
+from voi_torch.chains.scatter import batch_slots
 
 
 class Rows(ABC):
@@ -219,8 +220,7 @@ class DenseRows(Rows):
         if n * c < 2**19 or c < 128 or not self.values.is_cpu:
             return self.rmatmul(membership(labels, weights, n_groups))
         # Long rows are added up several times faster than they are multiplied.
-        slots = labels + n_groups * torch.arange(batch, device=self.device).unsqueeze(1)
-        slots, states = slots.flatten().sort(stable=True)
+        slots, states = batch_slots(labels, n_groups).sort(stable=True)
         indptr = row_starts(slots, batch * n_groups)
         members = SparseRows(indptr, states, weights.flatten()[states], n, batch)
         return members.matmul(self.values).mT.contiguous()
@@ -394,9 +394,8 @@ class SparseRows(Rows):
 
     def add_entries(self, columns: Tensor, amounts: Tensor) -> Self:
         batch, n, c = self.shape
-        columns = columns + c * torch.arange(batch, device=self.device).unsqueeze(1)
         indptr = torch.arange(batch * n + 1, device=self.device)
-        extra = SparseRows(indptr, columns.flatten(), amounts.flatten(), c, batch)
+        extra = SparseRows(indptr, batch_slots(columns, c), amounts.flatten(), c, batch)
         return self._from_scipy(self._scipy_view() + extra._scipy_view())
 
     def reorder(self, order: np.ndarray) -> Self:

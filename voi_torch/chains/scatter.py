@@ -21,3 +21,9 @@ def add_up_rows(rows: Tensor, labels: Tensor, n_labels: int) -> Tensor:
     if rows.is_cpu:
         return totals.index_add_(0, labels, rows)
     return totals.index_put((labels,), rows, accumulate=True)
+
+
+def batch_slots(labels: Tensor, n_labels: int) -> Tensor:
+    """Flatten ``[B, n]`` labels, giving each member of the batch ``n_labels`` of its own."""
+    members = torch.arange(len(labels), device=labels.device).unsqueeze(1)
+    return labels.add(members, alpha=n_labels).flatten()

@@ -51,5 +51,5 @@ def misfit(links: Rows, labels: Tensor, table: Tensor) -> Tensor:
     totals, arrivals = links.row_sums() - stays, links.transpose().row_sums() - stays
     table = pairs(table - group_totals(stays, labels, m).diag_embed())
     expected = torch.einsum("bj,bjk,bk->b", chance(totals), table, chance(arrivals))
-    seen = (links.sum_rows(links.values.square()) - stays.square() - totals).sum(1)
+    seen = (links.sums_of(torch.square) - stays.square() - totals).sum(1)
     return are_few(totals) | ((seen - expected).abs() > 4 * (2 * expected.clamp(min=1)).sqrt())
