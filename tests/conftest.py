@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import stand_in
+
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
@@ -12,6 +14,5 @@ def device(request):
     if request.param != "stand-in":
         yield torch.device(request.param)
         return
-    stand_in = pytest.importorskip("tests.stand_in", exc_type=ImportError)  # Not in old PyTorch.
     with stand_in.Strict():
         yield stand_in.DEVICE

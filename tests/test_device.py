@@ -7,11 +7,11 @@ import torch
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from benchmarks import cases
+from tests import stand_in
+from tests.marks import expects_untrusted_groups
 from tests.wrappers.helpers import Witness, counted
 from voi_torch import VoIAggregator, aggregate, chains, evaluate_partition
 from voi_torch.wrappers import AggregateObservation, vector
-
-stand_in = pytest.importorskip("tests.stand_in", exc_type=ImportError)
 
 #: The settings of a call, and its most operations: on one large chain, and on many small ones.
 BUDGETS = [
@@ -109,6 +109,7 @@ class Tensors:
 
 @pytest.mark.parametrize("many", [False, True])
 @pytest.mark.parametrize("space", [None, gym.spaces.Box(-1, 1, (2,))])
+@expects_untrusted_groups
 def test_an_environment_may_give_tensors_on_a_device(device, space, many):
     def run(moved):
         env = SyncVectorEnv([lambda: Witness(space)] * 2) if many else Witness(space)

@@ -1,6 +1,7 @@
 """The Python examples of the README and the docs run, and their links lead somewhere."""
 
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "Agg")
     namespace = {"__name__": "__main__"}
     for example in examples(page):
-        exec(compile(example, str(page), "exec"), namespace)
+        with pytest.warns(UserWarning) if "# Warns" in example else nullcontext():
+            exec(compile(example, str(page), "exec"), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

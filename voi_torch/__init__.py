@@ -1,8 +1,9 @@
 """Shrink Markov chains and MDPs by value-of-information aggregation."""
 
-from voi_torch import chains
-from voi_torch.abstraction import StateAbstraction
-from voi_torch.aggregator import (
+# Lazy, so that the command's help need not wait for PyTorch.
+lazy from voi_torch import abstraction, aggregator, chains, encoders, mdp, solver  # noqa: F401
+lazy from voi_torch.abstraction import StateAbstraction
+lazy from voi_torch.aggregator import (
     Aggregation,
     KLTerm,
     SquaredTerm,
@@ -10,7 +11,7 @@ from voi_torch.aggregator import (
     aggregate,
     evaluate_partition,
 )
-from voi_torch.mdp import TabularMDP, TransitionCounts
+lazy from voi_torch.mdp import TabularMDP, TransitionCounts
 
 __all__ = [
     "Aggregation",

@@ -1,10 +1,30 @@
-"""Shield the library's arithmetic from the caller's process-wide PyTorch modes."""
+"""Where the library meets the caller's process: its PyTorch modes, and its warnings."""
 
+import contextlib
+import functools
+import os
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+
+#: This package, and the code through which a user's call reaches it. Python skips a file only if
+#: its name is longer than the prefix, so single modules are listed without their suffix.
+_LIBRARIES = (
+    os.path.dirname(__file__) + os.sep,
+    *(
+        os.path.join(os.path.dirname(os.path.dirname(torch.__file__)), package, "")
+        for package in ("torch", "gymnasium", "stable_baselines3", "sb3_contrib")
+    ),
+    *(os.path.splitext(module.__file__ or "")[0] for module in (contextlib, functools)),
+)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Issue a warning that points at the user's line."""
+    warnings.warn(message, category, skip_file_prefixes=_LIBRARIES)
 
 
 @contextmanager

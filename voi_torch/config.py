@@ -6,11 +6,9 @@ import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import tyro
-
-T = TypeVar("T")
 
 _NAMES = {
     bool: "true or false",
@@ -22,7 +20,7 @@ _NAMES = {
 }
 
 
-def parse_settings(
+def parse_settings[T](
     cls: type[T], arguments: Sequence[str] | None = None, *, prog: str | None = None
 ) -> T:
     """Return the defaults of ``cls``, overridden by the file, overridden by the flags.
@@ -69,7 +67,7 @@ def _read_file(path: Path, types: dict[str, Any]) -> dict[str, Any]:
 
 
 def _convert(value: Any, kind: Any, name: str) -> Any:
-    if get_origin(kind) in (Union, UnionType):  # TOML has no null: a key is left out instead.
+    if isinstance(kind, UnionType):  # TOML has no null: a key is left out instead.
         kind = next(option for option in get_args(kind) if option is not NoneType)
     if get_origin(kind) is Literal:
         if value in get_args(kind):

@@ -14,7 +14,7 @@ from voi_torch.encoders.batches import RawSteps
 __all__ = ["CountPool"]
 
 # Abstractions that were loaded behind their pool's back. Their counts would all look new.
-_reloaded: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_reloaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _NUMBERED_ON_SIGHT = (
     "This encoder numbers states as they appear, so one number would mean different states on "
     "each rank. Use FunctionEncoder(function, n_states) with a fixed numbering, or raise "

@@ -79,7 +79,7 @@ def matrix(
     ax.figure.colorbar(shown, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label="probability")
     used, sizes = np.unique(labels, return_counts=True)
     starts = sizes.cumsum() - sizes
-    for start, size, colour in zip(starts, sizes, _colours(used), strict=True):
+    for start, size, colour in zip(starts.tolist(), sizes.tolist(), _colours(used), strict=True):
         ax.add_patch(Rectangle((start, start), size, size, fill=False, edgecolor=colour, lw=2))
         for corner, shape in (
             ((start, -0.035 * n), (size, 0.025 * n)),
@@ -209,12 +209,12 @@ def graph(reduced: Any, *, threshold: float = 0.02, ax: Axes | None = None) -> A
         if m <= 2 * _MOST_NAMES:
             caption, size = (f"{phi[i, i]:.2f}", "small") if few else (str(used[i]), "xx-small")
             if names is not None:
-                caption = f"{names[used[i]]}\n{caption}" if few else str(names[used[i]])
+                caption = f"{names[int(used[i])]}\n{caption}" if few else str(names[int(used[i])])
             elif lists_members:
-                caption = f"{_members(reduced, used[i])}\n{caption}"
+                caption = f"{_members(reduced, int(used[i]))}\n{caption}"
             _write_beside(ax, caption, places[i] * (1 + radii[i]), places[i], color=_INK, size=size)
     drawn = np.argwhere((moves > 0) & (moves >= np.minimum(threshold, moves.max(1, keepdims=True))))
-    for i, j in sorted(drawn, key=lambda edge: moves[*edge])[-_MOST_ARROWS:]:
+    for i, j in sorted(drawn.tolist(), key=lambda edge: moves[*edge])[-_MOST_ARROWS:]:
         strength = np.sqrt(moves[i, j] / moves.max())
         arrow = FancyArrowPatch(
             places[i],
@@ -312,7 +312,8 @@ def _write_beside(ax: Axes, text: str, at: np.ndarray, toward: np.ndarray, **sty
 def _members(result: Aggregation, group: int) -> str:
     """Name a group's heaviest states, one to a line."""
     inside = (_labels(result) == group).nonzero()[0]
-    heaviest = inside[np.argsort(-to_numpy(result.weights, "weights")[inside], stable=True)]
+    weights = to_numpy(result.weights, "weights")[inside]
+    heaviest = inside[np.argsort(weights, descending=True, stable=True)]
     shown = len(inside) if len(inside) <= _MOST_MEMBERS else _MOST_MEMBERS - 1
     names = [str(result.states[i]) for i in heaviest[:shown]]
     lines = [x if len(x) <= _MOST_LETTERS else x[: _MOST_LETTERS - 1] + "…" for x in names]
@@ -358,4 +359,4 @@ def _extent(encoder: Any) -> tuple[float, float, float, float]:
         raise ValueError(f"{type(encoder).__name__} has no range. Pass a grid layout, or extent.")
     if len(axes) != 2:
         raise ValueError(f"A map needs observations of 2 numbers, but these have {len(axes)}.")
-    return axes[0].min(), axes[0].max(), axes[1].min(), axes[1].max()
+    return *np.minmax(axes[0]), *np.minmax(axes[1])

@@ -8,6 +8,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import SyncVectorEnv
 
 from tests.abstraction.test_saving import through_a_file
+from tests.marks import expects_untrusted_groups
 from tests.wrappers.helpers import Witness, play
 from voi_torch import StateAbstraction
 from voi_torch.wrappers import AggregateObservation, vector
@@ -42,6 +43,7 @@ def test_the_table_of_a_task_worked_by_hand():
 
 @pytest.mark.parametrize("many", [False, True])
 @pytest.mark.parametrize("space", SPACES)
+@expects_untrusted_groups
 def test_every_member_has_a_real_example_also_after_loading(space, many):
     def build():
         if many:

@@ -99,7 +99,9 @@ def test_many_small_blocks_are_found_from_few_counts(m, size, per_state, couplin
 
 
 def test_more_blocks_than_groups_use_every_group():
-    apart = aggregate(scipy.sparse.block_diag([np.full((3, 3), 1 / 3)] * 300))
+    apart = aggregate(
+        scipy.sparse.block_diag([scipy.sparse.coo_array(np.full((3, 3), 1 / 3))] * 300)
+    )
     assert (apart.n_groups, apart.clear_knee) == (256, False)
     assert (apart.labels.view(300, 3).diff() == 0).all()
     coupled = aggregate(cases.sized([4] * 70, seed=0, coupling=0.05).matrix, max_groups=32)

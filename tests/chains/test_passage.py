@@ -164,6 +164,6 @@ def test_the_timescales_of_a_queue_with_drift(n, tolerance):
 
 
 def test_classes_that_are_alike_each_give_their_timescale():
-    P = sp.block_diag([[[0.75, 0.25], [0.25, 0.75]]] * 500)
+    P = sp.block_diag([sp.coo_array([[0.75, 0.25], [0.25, 0.75]])] * 500)
 
     np.testing.assert_allclose(chains.timescales(P, 999), [np.inf] * 499 + [1 / np.log(2)] * 500)

@@ -44,7 +44,7 @@ def test_structure_matches_the_powers_of_the_matrix(seed, n, out_degree):
 
 
 def test_the_period_of_a_reducible_chain_spans_its_closed_classes():
-    P = sp.block_diag([np.roll(np.eye(k), 1, axis=1) for k in (4, 6)])
+    P = sp.block_diag([sp.coo_array(np.roll(np.eye(k), 1, axis=1)) for k in (4, 6)])
 
     assert chains.period(P) == 12
 

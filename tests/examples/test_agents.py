@@ -1,9 +1,10 @@
-import runpy
+from importlib import import_module
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 
+from tests.marks import expects_untrusted_groups
 from voi_torch.config import parse_settings
 from voi_torch.envs import Maze, Scorer
 
@@ -12,7 +13,7 @@ MAZE = "--env-id voi_torch/Maze-v0"
 
 
 def load(name, flags):
-    script = runpy.run_path(str(ROOT / "rl_examples" / f"{name}.py"))
+    script = vars(import_module(f"rl_examples.{name}"))
     config = str(ROOT / "configs" / "examples" / f"{name}.toml")
     return script, parse_settings(script["Args"], ["--config", config, *flags.split()])
 
@@ -44,6 +45,7 @@ def test_offline_reads_a_file(tmp_path):
     assert script["main"](args) > 0.9
 
 
+@expects_untrusted_groups
 def test_mountain_car_reaches_the_flag():
     assert run("mountain_car", "--steps 40000 --episodes 5") > -200
 
@@ -52,8 +54,9 @@ def test_dqn_learns():
     assert run("dqn", f"{MAZE} --steps 7000 --warmup-steps 3000") > 0.5
 
 
+@expects_untrusted_groups
 def test_images_are_decoded_and_drawn(tmp_path):
-    script = runpy.run_path(str(ROOT / "rl_examples" / "images.py"))
+    script = vars(import_module("rl_examples.images"))
 
     assert script["main"](script["Args"](picture=tmp_path / "mazes.png")) > 0.98
     assert (tmp_path / "mazes.png").stat().st_size > 10_000

@@ -8,6 +8,7 @@ from gymnasium.wrappers import TransformObservation
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.latent.helpers import share_right, small_mazes
+from tests.marks import expects_untrusted_groups
 from voi_torch import checkpoint
 from voi_torch.encoders import ArrayLookupEncoder, TreeEncoder
 from voi_torch.envs import AddNoise, CombinationLock
@@ -26,6 +27,7 @@ def in_bytes(env):
 
 
 @pytest.mark.parametrize("make", [small_mazes, lambda: in_bytes(small_mazes())])
+@expects_untrusted_groups
 def test_images_that_do_not_recur_get_their_hidden_states(make):
     abstraction = warmed(make(), warmup_steps=1200)
 
@@ -33,6 +35,7 @@ def test_images_that_do_not_recur_get_their_hidden_states(make):
     assert share_right(abstraction, make()) == 1
 
 
+@expects_untrusted_groups
 def test_integer_images_that_recur_are_looked_up():
     env = in_bytes(gym.make("voi_torch/NineMazes-v0", size=7, doors=(1, 4, 1, 4), n_copies=1))
     encoder = warmed(env, warmup_steps=600).encoder
@@ -41,6 +44,7 @@ def test_integer_images_that_recur_are_looked_up():
     assert encoder.n_seen == 20
 
 
+@expects_untrusted_groups
 def test_plain_cells_stay_where_every_number_matters():
     clean, noisy = (
         warmed(AddNoise(gym.make("CartPole-v1"), n), warmup_steps=1500).encoder for n in (0, 3)
@@ -97,6 +101,7 @@ def test_cartpoles_warm_up_ends_once_the_pole_stays_up():
     assert abstraction.steps < 100_000
 
 
+@expects_untrusted_groups
 def test_many_environments_share_one_encoder():
     envs = vector.AggregateObservation(
         gym.vector.SyncVectorEnv([small_mazes] * 4), warmup_steps=1200
@@ -107,6 +112,7 @@ def test_many_environments_share_one_encoder():
     assert groups in envs.observation_space
 
 
+@expects_untrusted_groups
 def test_a_checkpoint_brings_the_encoder_to_a_new_wrapper(tmp_path):
     checkpoint.save(abstraction := warmed(small_mazes(), warmup_steps=1000), tmp_path / "a.pt")
     env = AggregateObservation(small_mazes(), frozen=True)
@@ -119,6 +125,7 @@ def test_a_checkpoint_brings_the_encoder_to_a_new_wrapper(tmp_path):
         checkpoint.load(AggregateObservation(CombinationLock(6, 4)).abstraction, tmp_path / "a.pt")
 
 
+@expects_untrusted_groups
 def test_tensorboard_shows_examples_of_each_group(tmp_path):
     abstraction = warmed(small_mazes(), warmup_steps=1000, logdir=tmp_path)
     pictures, states = abstraction.encoder.examples

@@ -47,7 +47,7 @@ def log_chance_of_a_sequence(counts, prior):
 def log_evidence(members, prior_mass):
     priors = [prior_mass * COUNTS[:, part].sum(0) / COUNTS[:, part].sum() for part in PARTS]
     sums = [COUNTS[members, part].sum(0) for part in PARTS]
-    return sum(map(log_chance_of_a_sequence, sums, priors)) + gammaln(members.sum())
+    return sum(map(log_chance_of_a_sequence, sums, priors, strict=False)) + gammaln(members.sum())
 
 
 def chances_given_the_others(tables, labels):

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from tests.marks import expects_untrusted_groups
 from tests.wrappers.helpers import Line, Witness, counted, play, small_block_mdp
 from voi_torch import checkpoint
 from voi_torch.abstraction import StateAbstraction
@@ -60,6 +61,7 @@ def test_saved_groups_work_in_a_new_process(tmp_path):
     st.sampled_from([{}, {"warmup_steps": 0}, {"forgetting": 0.999}, {"soft": True}]),
     st.integers(0, 600),
 )
+@expects_untrusted_groups
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path_factory, env_id, options, save_point):
     def build(inner=None):
         inner = inner or (small_block_mdp() if env_id == "block" else gym.make(env_id))

@@ -8,10 +8,12 @@ import pytest
 import torch
 
 from rl_examples import sb3_agents
+from tests.marks import expects_untrusted_groups
 
 
 @pytest.mark.parametrize("agent", ["PPO", "DQN"])
 @pytest.mark.parametrize("wrapped", [False, True])
+@expects_untrusted_groups
 def test_the_sb3_example_counts_the_warm_up_among_its_steps(agent, wrapped):
     args = sb3_agents.Args(max_steps=1000, target=2.0)
     small = {"n_hidden": 4, "n_actions": 2, "n_emissions": 5}

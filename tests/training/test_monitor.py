@@ -9,6 +9,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
 
+from tests.marks import expects_untrusted_groups
 from tests.wrappers.helpers import Line, play, small_block_mdp
 from voi_torch.abstraction import StateAbstraction
 from voi_torch.monitor import TensorBoardMonitor, images
@@ -53,6 +54,7 @@ def test_logdir_alone_logs_every_refit_against_environment_steps(tmp_path):
         assert np.ptp(np.array(picture)[45:345, 80:380]) > 100  # Something is inside the frame.
 
 
+@expects_untrusted_groups
 def test_the_callers_writer_is_used_but_neither_closed_nor_copied(tmp_path):
     with SummaryWriter(tmp_path) as writer:
         env = AggregateObservation(gym.make("FrozenLake-v1"), warmup_steps=20, writer=writer)
@@ -66,6 +68,7 @@ def test_the_callers_writer_is_used_but_neither_closed_nor_copied(tmp_path):
     assert len(list(tmp_path.iterdir())) == 1  # A closed writer would have opened another file.
 
 
+@expects_untrusted_groups
 def test_an_unpickled_wrapper_goes_on_logging(tmp_path):
     env = AggregateObservation(Line(), logdir=tmp_path)
     env.warm_up(10)

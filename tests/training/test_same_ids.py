@@ -7,6 +7,7 @@ from stable_baselines3.common.callbacks import EvalCallback, EveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
+from tests.marks import expects_untrusted_groups
 from tests.wrappers.helpers import Witness
 from voi_torch import checkpoint
 from voi_torch.sb3 import AggregationCallback, VecAggregateObservation
@@ -31,6 +32,7 @@ def start(env, seed):
 
 
 @pytest.mark.parametrize("kind", BUILD)
+@expects_untrusted_groups
 def test_the_groups_follow_the_wrappers_seed_and_not_the_resets(kind):
     first, *others = (start(BUILD[kind](), seed).abstraction for seed in (0, 1, None))
 
@@ -39,6 +41,7 @@ def test_the_groups_follow_the_wrappers_seed_and_not_the_resets(kind):
 
 
 @pytest.mark.parametrize("kind", BUILD)
+@expects_untrusted_groups
 def test_an_unseeded_reset_stays_random_after_the_warm_up(kind):
     def draw(env):
         generator = env.get_attr("np_random")[0] if kind == "sb3" else env.np_random

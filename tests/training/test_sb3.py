@@ -13,6 +13,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper, VecMonitor
 
+from tests.marks import expects_untrusted_groups
 from tests.wrappers.helpers import Line, Witness, counted, moves, small_block_mdp, witnessed
 from voi_torch import checkpoint
 from voi_torch.sb3 import AggregationCallback, VecAggregateObservation
@@ -67,6 +68,7 @@ def test_one_trajectory_gives_the_same_counts_and_ids_through_all_wrappers():
         assert other.labels.tolist() == one.abstraction.labels.tolist()
 
 
+@expects_untrusted_groups
 def test_the_warm_up_is_counted_exactly_and_leaves_the_seed_to_the_agent():
     env, bare = (DummyVecEnv([lambda: Witness(n=50)] * 3) for _ in range(2))
     env.seed(7)
@@ -82,6 +84,7 @@ def test_the_warm_up_is_counted_exactly_and_leaves_the_seed_to_the_agent():
 
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize("env_id", ["FrozenLake-v1", "Blackjack-v1"])
+@expects_untrusted_groups
 def test_the_checker_passes(env_id, soft):
     check_env(AggregateObservation(gym.make(env_id), warmup_steps=50, soft=soft))
 
@@ -111,6 +114,7 @@ class Diary(VecEnvWrapper):
         return result
 
 
+@expects_untrusted_groups
 def test_ids_improve_under_a_replay_buffer_which_keeps_what_the_agent_saw():
     env = Diary(VecAggregateObservation(DummyVecEnv([small_block_mdp]), warmup_steps=100))
     model = DQN("MlpPolicy", env, learning_starts=10**6, buffer_size=900, seed=0).learn(4)
@@ -124,6 +128,7 @@ def test_ids_improve_under_a_replay_buffer_which_keeps_what_the_agent_saw():
 
 
 @pytest.mark.parametrize("env_id", ["Blackjack-v1", "CartPole-v1"])
+@expects_untrusted_groups
 def test_tuples_and_boxes_train_through_the_wrapper(env_id):
     env = VecAggregateObservation(DummyVecEnv([lambda: gym.make(env_id)] * 2), warmup_steps=50)
     ppo(env).learn(128)
@@ -135,6 +140,7 @@ def ppo(env):
     return PPO("MlpPolicy", env, n_steps=64, batch_size=128, n_epochs=1, seed=0)
 
 
+@expects_untrusted_groups
 def test_the_callback_logs_saves_and_keeps_evaluation_in_step(tmp_path):
     class Recorder(KVWriter):
         def write(self, key_values, key_excluded, step=0):
@@ -159,6 +165,7 @@ def test_the_callback_logs_saves_and_keeps_evaluation_in_step(tmp_path):
         assert restored.steps == steps
 
 
+@expects_untrusted_groups
 def test_a_trained_agent_on_a_wrapper_built_from_nothing_is_caught():
     model = ppo(VecAggregateObservation(DummyVecEnv([Line] * 2), warmup_steps=10)).learn(1)
 
@@ -174,6 +181,7 @@ def test_a_trained_agent_on_a_wrapper_built_from_nothing_is_caught():
             model.learn(1, reset_num_timesteps=restart)
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")  # Only a fork shares capfd.
 def test_independent_wrappers_inside_a_vec_env_are_caught(capfd):
     makers = [lambda: AggregateObservation(Line())] * 2
     with pytest.raises(RuntimeError, match="VecAggregateObservation"):

@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from tests.marks import expects_untrusted_groups
 from tests.wrappers.helpers import Line, Sabotage, Witness, counted, moves, play, witnessed
 from voi_torch.encoders import GridEncoder
 from voi_torch.sb3 import VecAggregateObservation
@@ -34,6 +35,7 @@ def test_a_real_outside_its_box_is_counted_in_the_outermost_cell(value, cell):
 
 
 @pytest.mark.parametrize("encoder", [None, "learned", "kmeans", lambda x: int(x[0] > 0)])
+@expects_untrusted_groups
 def test_every_encoder_takes_what_a_stock_wrapper_makes_of_a_wrong_box(encoder):
     space = spaces.Box(-0.01, 0.01, (4,))
     inner = wrappers.TransformObservation(gym.make("CartPole-v1"), np.asarray, space)
@@ -70,6 +72,7 @@ def kept(wrapper, inner):
     return env
 
 
+@pytest.mark.filterwarnings("ignore:.*different from the unwrapped")
 def test_the_raw_observation_is_kept_beside_its_group():
     env = kept(AggregateObservation, Line())
 
@@ -96,6 +99,7 @@ def test_final_observations_are_kept_too():
     assert info["final_obs"][0] == {"observation": 2, "group": 0}
 
 
+@expects_untrusted_groups
 def test_ppo_takes_both():
     inner = DummyVecEnv([lambda: gym.make("CartPole-v1")] * 2)
     env = VecAggregateObservation(inner, keep_observation=True, warmup_steps=100)
@@ -113,6 +117,7 @@ def restless_threads():
 
 
 @pytest.mark.parametrize("space", [None, spaces.Text(12)])
+@expects_untrusted_groups
 def test_counts_stay_exact_when_threads_share_an_abstraction(restless_threads, space):
     first = AggregateObservation(Witness(space, 300), warmup_steps=500)
     abstraction, done = first.abstraction, threading.Event()

@@ -12,6 +12,7 @@ from gymnasium.utils.env_checker import check_env
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.marks import expects_untrusted_groups
 from tests.wrappers.helpers import (
     Line,
     Sabotage,
@@ -36,6 +37,7 @@ def test_line_is_counted_and_mapped():
     assert env.observation_space == spaces.Discrete(3)
 
 
+@expects_untrusted_groups
 def test_first_reset_warms_up_once_and_keeps_the_seed():
     env = AggregateObservation(gym.make("Taxi-v4"), warmup_steps=300)
 
@@ -65,6 +67,7 @@ def test_warm_up_can_be_explicit_or_replaced_by_logged_data():
 @pytest.mark.parametrize(
     ("space", "stop"), [(None, 20), (spaces.Box(0, 1, (2,)), 20), (spaces.Box(0, 1, (2,)), 40)]
 )
+@expects_untrusted_groups
 def test_an_interrupted_warm_up_is_finished_by_the_next_reset(space, stop, saved):
     class Interrupted(Witness):
         def step(self, action):
@@ -87,6 +90,7 @@ def test_an_interrupted_warm_up_is_finished_by_the_next_reset(space, stop, saved
     assert counted(env.abstraction) == witnessed([env.unwrapped.log[-50:]], encoder.encode)
 
 
+@expects_untrusted_groups
 def test_warm_up_uses_the_reset_options_and_draws_nothing():
     class Fussy(Line):
         def reset(self, *, seed=None, options=None):
@@ -198,6 +202,7 @@ SPACES = st.recursive(
 
 
 @given(SPACES, st.sampled_from([0, 40]), st.integers(1, 5), st.booleans(), st.integers(0, 99))
+@expects_untrusted_groups
 def test_any_space_is_counted_exactly_and_emits_inside_the_space(space, warmup, m, soft, seed):
     env = AggregateObservation(Witness(copy.deepcopy(space)), m, warmup_steps=warmup, soft=soft)
 
@@ -272,10 +277,12 @@ def test_bad_options_are_named(options, error, message):
 @pytest.mark.filterwarnings("ignore:.*different from the unwrapped")
 @pytest.mark.parametrize("env_id", ["FrozenLake-v1", "Blackjack-v1", "CartPole-v1"])
 @pytest.mark.parametrize("options", [{"warmup_steps": 0}, {"warmup_steps": 260, "soft": True}])
+@expects_untrusted_groups
 def test_gymnasiums_checker_passes(env_id, options):
     check_env(AggregateObservation(gym.make(env_id), **options), skip_render_check=True)
 
 
+@expects_untrusted_groups
 def test_the_spec_rebuilds_the_wrapper_even_through_json(tmp_path):
     env = AggregateObservation(gym.make("FrozenLake-v1"), 5, warmup_steps=30, logdir=tmp_path)
 

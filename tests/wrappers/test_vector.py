@@ -9,6 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.marks import expects_untrusted_groups
 from tests.wrappers.helpers import Line, Sabotage, Witness, counted, moves, witnessed
 from voi_torch import wrappers
 from voi_torch.wrappers.vector import AggregateObservation
@@ -66,6 +67,7 @@ SPACES = [None, spaces.Dict(b=spaces.Box(0, 1, (2,)), a=spaces.Discrete(3, start
 
 @pytest.mark.parametrize("mode", [NEXT, SAME, DISABLED])
 @given(SCRIPTS, st.sampled_from([0, 25]), st.booleans(), st.sampled_from(SPACES), st.integers(0, 9))
+@expects_untrusted_groups
 def test_no_transition_is_lost_or_invented(mode, script, warmup, copies, space, seed):
     inner = SyncVectorEnv([lambda: Witness(space)] * 3, copy=copies, autoreset_mode=mode)
     envs = AggregateObservation(inner, 3, warmup_steps=warmup)
@@ -80,6 +82,7 @@ def test_no_transition_is_lost_or_invented(mode, script, warmup, copies, space, 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
 @pytest.mark.parametrize("mode", [NEXT, SAME, DISABLED])
+@expects_untrusted_groups
 def test_worker_processes_are_counted_exactly(mode, shared_memory):
     inner = AsyncVectorEnv([Witness] * 2, shared_memory=shared_memory, autoreset_mode=mode)
     envs = AggregateObservation(inner, warmup_steps=20)

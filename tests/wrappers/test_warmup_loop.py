@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from tests.marks import expects_untrusted_groups
 from voi_torch import StateAbstraction
 from voi_torch.wrappers import AggregateObservation, vector
 from voi_torch.wrappers.spaces import make_actions, make_encoder
@@ -80,6 +81,7 @@ def test_every_step_is_counted_once_in_the_final_cells(steps, as_dict):
 
 
 @pytest.mark.parametrize("mode", list(gym.vector.AutoresetMode))
+@expects_untrusted_groups
 def test_many_environments_are_recounted_exactly(mode):
     log = []
     env = gym.vector.SyncVectorEnv([lambda: Drift(log, True)] * 3, copy=False, autoreset_mode=mode)
@@ -90,6 +92,7 @@ def test_many_environments_are_recounted_exactly(mode):
 
 
 @pytest.mark.parametrize("warmup_steps", [0, 300])
+@expects_untrusted_groups
 def test_cells_never_move_under_counts_that_cannot_be_redone(warmup_steps):
     inner = Drift([])
     env = AggregateObservation(inner, warmup_steps=warmup_steps)

@@ -77,7 +77,7 @@ class Inspection(Parts):
                 *self.counts.experience(), self._partition
             )
             own = np.flatnonzero(ids == group)
-            own = own[np.argsort(-visits[own], kind="stable")]
+            own = own[np.argsort(visits[own], descending=True, stable=True)]
             examples = description.examples_of(states[own], self.encoder, self._examples)
         tensor = self.aggregator.tensor
         return description.Members(tensor(states[own]), tensor(visits[own]), examples)

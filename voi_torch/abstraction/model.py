@@ -58,7 +58,7 @@ class Model:
             used, self.units = number_distinct(keys, int(keys.max()) + 1)
             self.pooled = experience.pooled(self.units, len(used))
 
-    def restarted(self, values: np.ndarray) -> "Model":
+    def restarted(self, values: np.ndarray) -> Model:
         """Return this model as if it were built anew, to plan from ``values``."""
         twin = copy.copy(self)
         twin._start = values

@@ -244,7 +244,7 @@ class StateAbstraction(Inspection, Persistence):
         """Return the id of one state."""
         try:
             return self._table[state]
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             if type(state) is not int or not 0 <= state < self.n_states:
                 return self.ids_of(state).item()
             spare = self._partition.spare

@@ -43,7 +43,7 @@ class Partition:
     beta: float = np.inf
 
     @classmethod
-    def hard(cls, n_states: int, n_ids: int, labels: np.ndarray | None = None) -> "Partition":
+    def hard(cls, n_states: int, n_ids: int, labels: np.ndarray | None = None) -> Partition:
         """Return the given labels of all states or, without them, the map before any refit."""
         ids = np.zeros(0, dtype=np.int64) if labels is None else labels
         listed = np.arange(len(ids)), ids[:, None], np.ones((len(ids), 1))

@@ -7,6 +7,7 @@ from torch import Tensor
 from voi_torch.abstraction import saving
 from voi_torch.abstraction.parts import Parts
 from voi_torch.mdp.saved import section
+lazy from voi_torch.abstraction.module import StateAbstraction  # It derives from this class.
 
 _REBUILT = (
     *("counts", "_settings", "_fit", "_partition", "_table"),
@@ -42,8 +43,6 @@ class Persistence(Parts):
                 "This pickle is from voi-torch 0.1. Load it with that release, save it with "
                 "voi_torch.checkpoint.save, and load the checkpoint with this one."
             )
-        from voi_torch.abstraction.module import StateAbstraction  # It derives from this class.
-
         fresh = StateAbstraction(**state["arguments"])
         super().__setstate__({name: vars(fresh)[name] for name in _REBUILT} | state["module"])
         self.aggregator = fresh.aggregator.to(state["like"]).train(self.training)

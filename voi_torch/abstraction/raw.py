@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -11,12 +11,10 @@ from voi_torch._runtime import plain_tensors
 from voi_torch.encoders import Encoder, MultiDiscreteEncoder
 from voi_torch.encoders.batches import RawSteps, chunks, length, map_leaves, on_host
 from voi_torch.mdp.steps import read_steps
-
-if TYPE_CHECKING:
-    from voi_torch.abstraction.module import StateAbstraction
+lazy from voi_torch.abstraction.module import StateAbstraction
 
 
-def encoder_of(abstraction: "StateAbstraction") -> Encoder:
+def encoder_of(abstraction: StateAbstraction) -> Encoder:
     if not isinstance(abstraction.encoder, Encoder):
         raise TypeError(
             "This abstraction has no Encoder to read observations with. Build it with encoder=."
@@ -24,7 +22,7 @@ def encoder_of(abstraction: "StateAbstraction") -> Encoder:
     return abstraction.encoder
 
 
-def assign(abstraction: "StateAbstraction", observations: Any) -> Tensor:
+def assign(abstraction: StateAbstraction, observations: Any) -> Tensor:
     like = abstraction.aggregator.psi_like
     if abstraction.encoder is None:
         return abstraction(observations).to(like)
@@ -61,7 +59,7 @@ def read_raw_steps(n_actions: int, before: Any, *columns: Any) -> RawSteps:
     return RawSteps(before, x["action"], x["reward"], after, x["terminated"], x["truncated"])
 
 
-def learn(abstraction: "StateAbstraction", steps: RawSteps) -> None:
+def learn(abstraction: StateAbstraction, steps: RawSteps) -> None:
     encoder = encoder_of(abstraction)
     if encoder.adaptive and not abstraction.steps:
         recount(abstraction, steps, final=True)
@@ -71,7 +69,7 @@ def learn(abstraction: "StateAbstraction", steps: RawSteps) -> None:
 
 
 def recount(
-    abstraction: "StateAbstraction", steps: RawSteps, final: bool, masks: Sequence[Any] = ()
+    abstraction: StateAbstraction, steps: RawSteps, final: bool, masks: Sequence[Any] = ()
 ) -> None:
     """Fit the encoder and count the steps in its states or, if interrupted, change nothing.
 
@@ -88,7 +86,7 @@ def recount(
         raise
 
 
-def _count(abstraction: "StateAbstraction", steps: RawSteps, masks: Sequence[Any] = ()) -> None:
+def _count(abstraction: StateAbstraction, steps: RawSteps, masks: Sequence[Any] = ()) -> None:
     before, after = (_encoded(encoder_of(abstraction), x) for x in (steps.before, steps.after))
     for state, mask in zip(before.tolist(), masks, strict=False):
         if mask is not None:

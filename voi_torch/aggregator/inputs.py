@@ -37,7 +37,7 @@ class Input(NamedTuple):
     ends: Tensor | None = None
     closed: Tensor | None = None
 
-    def select(self, members: Tensor) -> "Input":
+    def select(self, members: Tensor) -> Input:
         """Return these members of the batch, whose indices are distinct and in order."""
         return self._replace(
             problem=self.problem.select(members),
@@ -47,7 +47,7 @@ class Input(NamedTuple):
             closed=None if self.closed is None else self.closed[members],
         )
 
-    def reopen(self, states: Tensor) -> "Input":
+    def reopen(self, states: Tensor) -> Input:
         """Treat these ends, ``[B, n]``, as gaps in the data: no weight, and no counts."""
         if self.closed is None or self.counts is None or not (gaps := states & self.closed).any():
             return self

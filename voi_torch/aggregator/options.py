@@ -89,7 +89,7 @@ class Options:
 def _read_number(value: Any, name: str) -> float:
     try:
         number = float(value)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise TypeError(f"{name} must be one number, but is {value!r}.") from None
     if not 0 <= number < math.inf:
         hint = " For the hard limit, pass n_groups alone." if number > 0 else ""

@@ -1,11 +1,9 @@
 """The result of an aggregation, and what can be learned from it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,8 +22,6 @@ from voi_torch.solver.hierarchy import labels_at, level_betas, merge_tree
 from voi_torch.solver.problem import Groups, Problem, group_totals, suits_float32
 from voi_torch.solver.terms import floored, plogp
 from voi_torch.solver.updates import assign_states, information
-
-T = TypeVar("T")
 
 
 class Level(NamedTuple):
@@ -47,7 +43,7 @@ class Timescales(NamedTuple):
     """Those of ``phi``. Unused slots add zeros at the end."""
 
 
-def _derived(method: Callable[[Aggregation], T]) -> cached_property[T]:
+def _derived[T](method: Callable[[Aggregation], T]) -> cached_property[T]:
     """Compute on first use, whatever PyTorch mode the caller is in by then."""
     return cached_property(wraps(method)(plain_tensors()(method)))
 

@@ -4,14 +4,13 @@ Iteration is quick on chains that mix quickly, where factors would be dense. Fac
 rings and grids, where iteration crawls. ``rates`` and ``roots`` are as in ``elimination``.
 """
 
-import warnings
-
 import numpy as np
 import scipy.sparse as sp
 import torch
 from scipy.sparse.csgraph import dijkstra
 from scipy.sparse.linalg import LinearOperator, gmres
 
+from voi_torch._runtime import warn
 from voi_torch.chains.elimination import (
     censor,
     normalise,
@@ -61,11 +60,10 @@ def solve_sparse(rates: sp.csr_array, roots: np.ndarray) -> np.ndarray:
         if trusted:
             return mass
         if envelope.steps * rates.nnz > MAX_FACTOR_WORK:
-            warnings.warn(
+            warn(
                 "The chain mixes too slowly to iterate and is too entangled to factorise, so its "
                 "stationary distribution is approximate.",
                 RuntimeWarning,
-                stacklevel=2,
             )
             return mass
     # LU is most accurate when the root is visited often.

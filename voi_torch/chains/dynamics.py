@@ -200,7 +200,7 @@ class _Sampler:
                 paths[:, t + 1] = self.step(paths[:, t], generator.random(len(first)))
             return paths
         # For a few paths, a step in plain Python is far quicker than a call of NumPy.
-        lowest = np.append(0, self.last[:-1] + 1)
+        lowest = np.concatenate(([0], self.last[:-1] + 1), dtype=np.int64)
         cumulative, columns, below, total, low, last = (
             array.data
             for array in (self.cumulative, self.columns, self.below, self.total, lowest, self.last)

@@ -36,7 +36,7 @@ def split_journeys(data: Any, states: States = ()) -> dict[str, Any]:
     if not isinstance(data, Mapping):
         return dict(_flatten(data, "trajectories"))
     parts = (_flatten(journey, f"trajectories[{key!r}]") for key, journey in data.items())
-    return dict(item for part in parts for item in part)
+    return dict(*part for part in parts)
 
 
 def number_journeys(

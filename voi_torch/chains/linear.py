@@ -24,14 +24,14 @@ class Csr(NamedTuple):
     n_columns: int
 
     @classmethod
-    def of(cls, matrix: sp.csr_array) -> "Csr":
+    def of(cls, matrix: sp.csr_array) -> Csr:
         return cls(matrix.indptr, matrix.indices, matrix.data, matrix.shape[1])
 
     def to_scipy(self) -> sp.csr_array:
         shape = (len(self.indptr) - 1, self.n_columns)
         return sp.csr_array((self.data, self.indices, self.indptr), shape=shape)
 
-    def take(self, rows: np.ndarray) -> "Csr":
+    def take(self, rows: np.ndarray) -> Csr:
         """Return the given rows, in the given order."""
         starts = self.indptr.take(rows)
         lengths = self.indptr[1:].take(rows) - starts

@@ -152,7 +152,7 @@ def locate(wanted: Any, states: States, name: str) -> np.ndarray:
         item = item[()] if isinstance(item, np.ndarray) else item
         try:
             return index[item]
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             if isinstance(item, str | bytes) or not isinstance(item, Iterable):
                 raise unknown_state(item, states, name) from None
         return [find(part) for part in as_list(item)]

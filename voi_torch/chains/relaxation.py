@@ -1,6 +1,5 @@
 """How slowly a chain forgets where it started."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigs
 from torch import Tensor
 
-from voi_torch._runtime import plain_tensors
+from voi_torch._runtime import plain_tensors, warn
 from voi_torch.chains.balance import MAX_FACTOR_WORK, reversible_logs, solve_sparse
 from voi_torch.chains.elimination import without_loops
 from voi_torch.chains.linear import Envelope, entry_rows
@@ -126,10 +125,9 @@ def _iterate(block: sp.csr_array, k: int) -> np.ndarray:
     moduli = np.abs(_arnoldi(product, k, _ROUGH, restarts=10 * _RESTARTS))
     if len(moduli) >= k and moduli.min() < 1 - 20 * _ROUGH:
         return moduli
-    warnings.warn(
+    warn(
         "The slowest timescales lie too close together to be found, and are NaN.",
         RuntimeWarning,
-        stacklevel=2,
     )
     return np.full(k, np.nan)
 
@@ -149,6 +147,6 @@ def _arnoldi(
     start = np.random.default_rng(0).random(operator.shape[0])
     options = {"v0": start, "ncv": 2 * k + 40, "maxiter": restarts, "tol": tolerance}
     try:
-        return eigs(operator, k, return_eigenvectors=False, **options)
+        return eigs(operator, k, return_eigenvectors=False, rng=0, **options)
     except ArpackNoConvergence as error:
         return error.eigenvalues

@@ -4,8 +4,6 @@ Every ``Rows`` has the shape ``[B, n, c]``. ``values`` holds the stored entries,
 formula is written once: build it from ``values`` and ``by_row``, and reduce it with ``sum_rows``.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property, reduce

@@ -81,7 +81,7 @@ def search_from(graph: sp.csr_array, starts: np.ndarray) -> np.ndarray:
 def sum_to_roots(parents: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """Add up ``steps`` along each state's path to its start in a forest from ``search_from``."""
     n = len(parents)
-    above, total = np.append(parents, n).astype(np.intp), np.append(steps, 0)
+    above, total = np.concatenate((parents, [n]), dtype=np.intp), np.concatenate((steps, [0]))
     while above.min() < n:
         total += total.take(above)
         above = above.take(above)

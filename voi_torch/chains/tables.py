@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,7 +110,7 @@ def _from_frame(frame: Any) -> Table:
             f"The rows ({rows[0]!r}, ...) and the columns ({columns[0]!r}, ...) share no state. "
             "Give both the same type. If they do differ, reindex both axes to all the states."
         )
-    states = read_names(dict.fromkeys(chain(rows, columns)), "the table")
+    states = read_names(dict.fromkeys([*rows, *columns]), "the table")
     matrix = _spread(values, np.arange(len(rows)), places(columns, states), len(states))
     return Table(matrix, states, np.arange(len(states)) >= len(rows))
 
@@ -140,7 +139,7 @@ def _stack(tables: list[Table]) -> Table:
     """Make a dense batch over the states of all its members."""
     if any(t.states is None or t.are_links or np.ndim(t.matrix) != 2 for t in tables):
         raise ValueError("Make a batch of DataFrames or of Named matrices. Pass graphs one by one.")
-    states = read_names(dict.fromkeys(chain(*(t.states or () for t in tables))), "the batch")
+    states = read_names(dict.fromkeys(*(t.states or ()) for t in tables), "the batch")
     blocks, n = [to_numpy(table.matrix, "The table") for table in tables], len(states)
     batch = np.zeros((len(tables), n, n), np.result_type(*{block.dtype for block in blocks}))
     rowless = np.ones((len(tables), n), dtype=bool)

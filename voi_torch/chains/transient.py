@@ -6,13 +6,12 @@ the set, with no diagonal, and ``exits`` the probability of leaving it. Their su
 ``x`` is the mean time to leave. As in ``elimination``, a quick method is checked and GTH backs it.
 """
 
-import warnings
-
 import numpy as np
 import scipy.sparse as sp
 import torch
 from torch import Tensor
 
+from voi_torch._runtime import warn
 from voi_torch.chains.balance import CHEAP_FACTOR_STEPS, DENSE_STATES, MAX_FACTOR_WORK, MAX_STEPS
 from voi_torch.chains.elimination import censor_rounds, eliminate, lu_tolerance
 from voi_torch.chains.linear import Envelope, bicgstab
@@ -46,11 +45,10 @@ def collect_sparse(rates: sp.csr_array, exits: np.ndarray, gains: np.ndarray) ->
         if error <= _PROVED:
             return x
         if envelope.steps * rates.nnz > MAX_FACTOR_WORK:
-            warnings.warn(
+            warn(
                 "The chain arrives too slowly to iterate and is too entangled to factorise, so "
                 "the result is approximate.",
                 RuntimeWarning,
-                stacklevel=2,
             )
             return x
     try:

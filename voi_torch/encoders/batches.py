@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,16 +22,16 @@ class RawSteps(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
 
-    def on_host(self) -> "RawSteps":
+    def on_host(self) -> RawSteps:
         """Return the same steps, with the observations as lists of NumPy values."""
         before, after = (list(unstack(on_host(stacked(x)))) for x in (self.before, self.after))
         return self._replace(before=before, after=after)
 
     @classmethod
-    def joined(cls, parts: Sequence["RawSteps"]) -> "RawSteps":
+    def joined(cls, parts: Sequence[RawSteps]) -> RawSteps:
         """Join what ``on_host`` returned."""
         columns: list[Any] = [
-            [*chain(*items)] if isinstance(items[0], list) else np.concatenate(items)
+            [*item for item in items] if isinstance(items[0], list) else np.concatenate(items)
             for items in zip(*parts, strict=True)
         ]
         return cls(*columns)

@@ -50,7 +50,7 @@ class Bounds:
         """Return ``value`` as a numeric array, having checked its shape."""
         try:
             array = value if type(value) is np.ndarray else np.asarray(on_host(value))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             array = np.empty((), dtype=object)
         if array.dtype.kind not in "fiub":
             raise ValueError(f"{self.noun} {describe(value)} is not made of numbers.")

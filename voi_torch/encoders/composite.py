@@ -122,7 +122,7 @@ def select(observation: Any, paths: list[Path], *, batched: bool) -> Any:
         try:
             for key in path:
                 value = value[key]
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             raise ValueError(f"Observation {describe(observation)} has no such part.") from None
         values.append(value)
     if len(values) == 1:

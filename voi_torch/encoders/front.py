@@ -121,7 +121,7 @@ class Front:
         part, x = max(zip(self.parts, arrays, strict=True), key=lambda pair: pair[1].numel())
         x = part.planes(x)
         x = x if x.shape[1] == 3 else x.mean(1, keepdim=True).expand(-1, 3, -1, -1)
-        x = functional.adaptive_avg_pool2d(x, tuple(map(min, x.shape[2:], _PICTURE)))  # type: ignore[arg-type]
+        x = functional.adaptive_avg_pool2d(x, tuple(map(min, x.shape[2:], _PICTURE, strict=False)))  # type: ignore[arg-type]
         x = (x - x.min()) / (x.max() - x.min()).clamp(min=1e-30)
         return (255 * x).byte().movedim(1, -1).cpu().numpy()
 

@@ -91,7 +91,7 @@ def _grow(points: np.ndarray, resolution: int, n_cells: int) -> np.ndarray:
         first, last = np.full(n, resolution), np.zeros(n, dtype=np.int64)
         np.minimum.at(first, cells, along)
         np.maximum.at(last, cells, along)
-        best = np.argsort(-gains, kind="stable")[: min(n // 5 + 1, n_cells - n)]
+        best = np.argsort(gains, descending=True, stable=True)[: min(n // 5 + 1, n_cells - n)]
         best = best[first[best] < last[best]]
         if not len(best):
             break

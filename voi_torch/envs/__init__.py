@@ -1,5 +1,7 @@
 """Small environments with known models. Importing this registers them under ``voi_torch/``."""
 
+import multiprocessing
+
 import gymnasium as gym
 
 from voi_torch.envs.block import BlockMDP
@@ -28,6 +30,10 @@ __all__ = [
     "VisualGrid",
     "ground_mdp",
 ]
+
+# Workers of a vector environment start from a fork server, which has not seen these ids.
+if "forkserver" in multiprocessing.get_all_start_methods():
+    multiprocessing.set_forkserver_preload(["__main__", __name__])
 
 gym.register("voi_torch/BlockMDP-v0", "voi_torch.envs:BlockMDP", max_episode_steps=100)
 gym.register(

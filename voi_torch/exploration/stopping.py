@@ -70,7 +70,7 @@ def next_phase_in_cells(plan: Plan, steps: int, gap: float | None, tolerance: fl
 
 def exhausted(ground: Experience, steps: float) -> bool:
     """Say whether more tries of the same pairs are futile."""
-    return bool(steps >= min(PATIENCE, _EXHAUSTING_TRIES * (ground.tries > 0).sum()))
+    return bool(steps >= min(PATIENCE, _EXHAUSTING_TRIES * int((ground.tries > 0).sum())))
 
 
 def new_states(experience: Experience) -> float:

@@ -37,7 +37,7 @@ class Sample:
         actions: np.ndarray,
         rewards: np.ndarray,
         terminated: np.ndarray,
-    ) -> "Sample":
+    ) -> Sample:
         """Read the points in chunks. One that ends a step and begins the next is held once."""
         points, n = torch.cat([*before]), len(actions)
         starts = torch.arange(n, device=points.device)
@@ -67,7 +67,7 @@ class Sample:
         n_latest = len(kinds) // 4
         return len(kinds.unique()) - len(kinds[:-n_latest].unique()) < n_latest / 2
 
-    def head(self, n: int) -> "Sample":
+    def head(self, n: int) -> Sample:
         """Return the first ``n`` steps."""
         names = ("before", "after", "actions", "rewards", "terminated")
         return replace(self, **{name: getattr(self, name)[:n] for name in names})

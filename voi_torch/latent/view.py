@@ -21,7 +21,7 @@ class View:
     def __call__(self, points: Tensor) -> Tensor:
         return (points.index_select(-1, self.entries) - self.centre) @ self.matrix
 
-    def less(self, other: "View", points: Tensor) -> "View":
+    def less(self, other: View, points: Tensor) -> View:
         """Return this view less what a view of other entries predicts of it."""
         x = other(points)
         units = whitening(x, 1e-9, len(x) // 40 + 1)
@@ -32,11 +32,11 @@ class View:
     def keeps_all(self, points: Tensor) -> bool:
         return len(self.entries) == int((points.amax(0) > points.amin(0)).sum())
 
-    def then(self, matrix: Tensor) -> "View":
+    def then(self, matrix: Tensor) -> View:
         return replace(self, matrix=self.matrix @ matrix)
 
     @classmethod
-    def of(cls, points: Tensor, kept: Tensor) -> "View":
+    def of(cls, points: Tensor, kept: Tensor) -> View:
         """Scale each kept entry by its range. Of very many, keep the principal directions."""
         entries = (kept & (points.amax(0) > points.amin(0))).nonzero()[:, 0]
         x = points[:: len(points) // _FITTED_POINTS + 1, entries]

@@ -6,14 +6,14 @@ model, so evaluation starts with the cheapest and moves on when it sees slow pro
 """
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from voi_torch.chains.linear import Csr, Envelope, Operator, bicgstab, entry_rows
 
-Matrix: TypeAlias = sp.csr_array | np.ndarray
+type Matrix = sp.csr_array | np.ndarray
 
 _ROUNDING = 16 * np.finfo(np.float64).eps
 _DIRECT_STATES = 64  # Up to here one dense solve costs less than a few iterations.

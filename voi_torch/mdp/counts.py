@@ -108,7 +108,7 @@ class TransitionCounts:
                 and 0 <= action < self.n_actions
                 and -MAX_REWARD < float(reward) < MAX_REWARD
             )
-        except (struct.error, TypeError, ValueError, RuntimeError):
+        except struct.error, TypeError, ValueError, RuntimeError:
             valid = False
         if not valid:  # The general path accepts more types, and names what is wrong.
             return self.observe(
@@ -184,7 +184,7 @@ class TransitionCounts:
         self.flush()
         return self._ledger
 
-    def merge(self, other: "TransitionCounts") -> Self:
+    def merge(self, other: TransitionCounts) -> Self:
         """Add the counts of ``other``, as if its steps came after these."""
         self._require_alike(other)
         other = other.copy()
@@ -199,14 +199,14 @@ class TransitionCounts:
         twin.adopt(self)
         return twin
 
-    def adopt(self, other: "TransitionCounts") -> None:
+    def adopt(self, other: TransitionCounts) -> None:
         """Replace these counts by those of ``other``."""
         self._require_alike(other)
         with other.lock:
             contents = other.ledger, other.masks.copy()
         self._install(*contents)
 
-    def since(self, earlier: "TransitionCounts") -> Self:
+    def since(self, earlier: TransitionCounts) -> Self:
         """Return what was counted after the snapshot ``earlier``, for others to :meth:`merge`."""
         self._require_alike(earlier)
         increment = self.copy()
@@ -332,7 +332,7 @@ class TransitionCounts:
             **more,
         )
 
-    def _require_alike(self, other: "TransitionCounts") -> None:
+    def _require_alike(self, other: TransitionCounts) -> None:
         if _SETTINGS(self) != _SETTINGS(other):
             raise ValueError(
                 f"Counts with (n_states, n_actions, forgetting) = {_SETTINGS(self)} and "

@@ -60,7 +60,7 @@ class RewardScale(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, experience: "Experience") -> "RewardScale":
+    def of(cls, experience: Experience) -> RewardScale:
         if not len(experience.weights):
             return cls(0.0, 1.0, math.inf, -math.inf)
         low, high = experience.reward_range
@@ -71,7 +71,7 @@ class RewardScale(NamedTuple):
         return cls(low, high - low if varies else math.inf, low, high if varies else low)
 
     @classmethod
-    def ignoring(cls) -> "RewardScale":
+    def ignoring(cls) -> RewardScale:
         """Return the units in which every reward is 0."""
         return cls(0.0, math.inf, -math.inf, math.inf)
 
@@ -217,7 +217,7 @@ class Experience:
         reached = np.bincount(self.successors, ~self.ended, self.n_states)
         return (self.visits == 0) & (reached == 0)
 
-    def lawful(self) -> "Experience":
+    def lawful(self) -> Experience:
         """Return the steps that took a legal action, or all if there are none."""
         if self.legal is None:
             return self
@@ -227,7 +227,7 @@ class Experience:
         entries = {name: getattr(self, name)[kept] for name in ("pairs", "successors", "ended")}
         return replace(self, sums=self.sums[:, kept], **entries)
 
-    def rescaled(self, scale: RewardScale) -> "Experience":
+    def rescaled(self, scale: RewardScale) -> Experience:
         """Return the same steps with their rewards in other units."""
         weights, rewards, squares = self.sums
         means = rewards / weights
@@ -246,7 +246,7 @@ class Experience:
         scatter = (self.tries * (second - self.pair_means(returns) ** 2).clip(min=0)).sum()
         return float(scatter / max((self.tries - 1).clip(min=0).sum(), 1))
 
-    def pooled(self, labels: np.ndarray, n_groups: int) -> "Experience":
+    def pooled(self, labels: np.ndarray, n_groups: int) -> Experience:
         """Return the experience of groups of states, given the group of each, ``[n]``."""
         pairs = labels.take(self.sources) * self.n_actions + self.actions
         keys = (pairs * n_groups + labels.take(self.successors)) * 2 + self.ended

@@ -96,7 +96,7 @@ class Ledger:
         np.add.at(new.sums[2], entries, weighted * rewards)
         return new._followed_by(keys, rewards)
 
-    def merged(self, later: "Ledger") -> Self:
+    def merged(self, later: Ledger) -> Self:
         steps = self.steps + later.steps
         new, at = self._with_keys(later.keys, steps)
         new.counts[at] += later.counts
@@ -105,7 +105,7 @@ class Ledger:
         )
         return new._followed_by(later.latest, later.paid)
 
-    def since(self, old: "Ledger") -> Self:
+    def since(self, old: Ledger) -> Self:
         new, at = self._with_keys(old.keys, self.steps)
         new.counts[at] -= old.counts
         if new.counts.min(initial=0) < 0:

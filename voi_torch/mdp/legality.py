@@ -56,7 +56,7 @@ class Legal:
         whole_rows = np.ascontiguousarray(self.bits).view(f"V{self.bits.shape[1]}").ravel()
         return np.unique(whole_rows, return_inverse=True)[1]
 
-    def pooled(self, labels: np.ndarray, n_groups: int) -> "Legal":
+    def pooled(self, labels: np.ndarray, n_groups: int) -> Legal:
         """Return what is legal for all of a group's states or, if nothing is, for any."""
         always = np.tile(_packed([2**self.n_actions - 1], self.n_actions), (n_groups, 1))
         ever = np.zeros_like(always)
@@ -83,11 +83,11 @@ class Masks:
         if bits := int.from_bytes(np.packbits(mask, bitorder="little"), "little"):
             self._join(state, bits, bits)
 
-    def merge(self, other: "Masks") -> None:
+    def merge(self, other: Masks) -> None:
         for state, sets in other._sets.items():
             self._join(state, *sets)
 
-    def copy(self) -> "Masks":
+    def copy(self) -> Masks:
         twin = Masks(self.n_actions)
         twin._sets = self._sets.copy()
         return twin

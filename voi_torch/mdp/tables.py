@@ -1,7 +1,7 @@
 """Read and check the tables that users give to :class:`TabularMDP`."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,7 +12,7 @@ from voi_torch.chains.rows import SparseRows
 from voi_torch.chains.states import read_states, to_numpy
 from voi_torch.chains.validation import rounding_slack
 
-Table: TypeAlias = np.ndarray | sp.csr_array
+type Table = np.ndarray | sp.csr_array
 
 _NEGATIVE_SLACK = 1e-6
 _SUM_SLACK = 1e-3

@@ -62,7 +62,7 @@ class TabularMDP:
         terminations: np.ndarray | None = None,
         initial: np.ndarray | None = None,
         device: torch.device | str = "cpu",
-    ) -> "TabularMDP":
+    ) -> TabularMDP:
         """Build a model from float64 arrays, with no checks and no copies.
 
         ``matrix`` is a NumPy or SciPy CSR array ``[n * A, n]`` and ``rewards`` is ``[n, A]``.
@@ -76,7 +76,7 @@ class TabularMDP:
         return mdp
 
     @classmethod
-    def from_env(cls, env: Any) -> "TabularMDP":
+    def from_env(cls, env: Any) -> TabularMDP:
         """Build the model of an environment that lists its outcomes in ``env.unwrapped.P``."""
         return cls(*tables.read_env(env))
 
@@ -194,7 +194,7 @@ class TabularMDP:
             )
         return self._tensor(table[read_states(labels, "labels", self.n_states)])
 
-    def reduce(self, labels: Any, weights: Any = None, n_groups: int | None = None) -> "TabularMDP":
+    def reduce(self, labels: Any, weights: Any = None, n_groups: int | None = None) -> TabularMDP:
         """Return the MDP over groups, in which each group is the weighted mean of its states.
 
         An action is available to a group if it is to all its states. An empty group terminates

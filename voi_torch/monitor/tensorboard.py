@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -10,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy from torch.utils.tensorboard import SummaryWriter
 
+from voi_torch._runtime import warn
 from voi_torch.abstraction import StateAbstraction
 from voi_torch.abstraction.diagnosis import Diagnosis
-from voi_torch.mdp.tables import to_numpy
+from voi_torch.chains.states import to_numpy
+lazy from voi_torch.monitor import images
 
 _PSI_ROWS = 320
 
@@ -79,16 +81,13 @@ class TensorBoardMonitor:
             return
         try:
             if self._writer is None:
-                # Imported and opened late: it is slow, and unused copies should leave no files.
-                from torch.utils.tensorboard import SummaryWriter
-
+                # Opened late, so that unused copies leave no files.
                 self._writer = SummaryWriter(str(self._logdir))
             write(self._writer)
             self._writer.flush()
         except Exception as error:  # Writers raise many types, and no log is worth a training run.
             self._failed = True
-            message = f"Writing to TensorBoard failed, so training goes on without logs: {error!r}"
-            warnings.warn(message, stacklevel=2)
+            warn(f"Writing to TensorBoard failed, so training goes on without logs: {error!r}")
 
     def _write_diagnosis(self, diagnosis: Diagnosis, writer: Any) -> None:
         steps = self._abstraction.steps
@@ -108,8 +107,6 @@ class TensorBoardMonitor:
                 writer.add_image(f"groups/{name}", image, report.steps, dataformats="HWC")
 
     def _pictures(self, report: Any, used: np.ndarray) -> dict[str, np.ndarray]:
-        from voi_torch.monitor import images
-
         states = to_numpy(report.states, "states").astype(np.int64)
         states = states[np.argsort(self._abstraction.ids_of(states), kind="stable")]
         shown = states[np.linspace(0, len(states) - 1, min(len(states), _PSI_ROWS)).astype(int)]

@@ -104,7 +104,7 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
         self._stepper = _Stepper(self.venv)
 
     @contextmanager
-    def _source(self, options: Any) -> Iterator["_Stepper"]:
+    def _source(self, options: Any) -> Iterator[_Stepper]:
         # A VecEnv uses its seeds and options at the next reset only, which belongs to the agent.
         seed, options = self.unwrapped._seeds[0], copy.deepcopy(self.unwrapped._options)
         self._states = None

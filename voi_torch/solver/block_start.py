@@ -32,7 +32,7 @@ class _Unscaled(Problem):
         super().__init__(totals.reciprocal(), [KLTerm(links)])
         self._arrivals = arrivals
 
-    def select(self, members: Tensor) -> "_Unscaled":
+    def select(self, members: Tensor) -> _Unscaled:
         links, totals = self.terms[0].rows.select(members), self.weights[members].reciprocal()
         return _Unscaled(links, totals, self._arrivals[members])
 

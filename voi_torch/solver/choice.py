@@ -31,7 +31,7 @@ class Choice(NamedTuple):
     clear: Tensor
     """Whether the curve has a clear knee there, ``[B]``."""
 
-    def replace(self, members: Tensor, other: "Choice") -> "Choice":
+    def replace(self, members: Tensor, other: Choice) -> Choice:
         return Choice(*(x.index_copy(0, members, y) for x, y in zip(self, other, strict=True)))
 
 

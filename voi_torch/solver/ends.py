@@ -34,7 +34,7 @@ class Ends:
             weights = problem.weights * ~self.marked
             self.others = Problem(weights / weights.sum(1, keepdim=True), problem.terms)
 
-    def select(self, members: Tensor) -> "Ends":
+    def select(self, members: Tensor) -> Ends:
         if len(members) == self.problem.batch:
             return self
         return Ends(self.problem.select(members), None, self.capacity, self.budget)

@@ -5,8 +5,6 @@ happened to be seen. Here a state is described only by its counts to and from ea
 paper's update, at β = 1 per count, is then the posterior, and Bayesian evidence prices the noise.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

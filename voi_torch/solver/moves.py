@@ -20,7 +20,7 @@ class Mover:
     def __init__(self, problem: Problem, n_groups: int, seed: int) -> None:
         self.problem, self.n_groups, self.seed = problem, n_groups, seed
 
-    def select(self, members: Tensor) -> "Mover":
+    def select(self, members: Tensor) -> Mover:
         part = self.problem.select(members)
         return self if part is self.problem else Mover(part, self.n_groups, self.seed)
 

@@ -1,7 +1,5 @@
 """What the solver works on: state weights and a list of terms."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple

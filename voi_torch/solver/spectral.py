@@ -21,7 +21,7 @@ class Spectrum(NamedTuple):
     vectors: Tensor
     """Functions of the state with unit weighted variance, ``[B, n, k]``."""
 
-    def select(self, members: Tensor) -> "Spectrum":
+    def select(self, members: Tensor) -> Spectrum:
         if len(members) == len(self.values):
             return self
         return Spectrum(self.values[members], self.vectors[members])

@@ -4,8 +4,6 @@ Both are Bregman divergences, so a group is summed up by its mass ``alpha``, ``[
 weighted sum of its rows, ``sums``, ``[B, c, m]``, and a state's cost is linear in its row.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property

@@ -16,8 +16,8 @@ from gymnasium import Space
 from voi_torch.abstraction import StateAbstraction
 from voi_torch.wrappers.callers import frames
 
-_names: "weakref.WeakKeyDictionary[StateAbstraction, str]" = weakref.WeakKeyDictionary()
-_of_loaded_agents: "weakref.WeakSet[Mark]" = weakref.WeakSet()
+_names: weakref.WeakKeyDictionary[StateAbstraction, str] = weakref.WeakKeyDictionary()
+_of_loaded_agents: weakref.WeakSet[Mark] = weakref.WeakSet()
 _BASE = "stable_baselines3.common.base_class"
 _WAY_OUT = (
     "Load the saved groups with voi_torch.checkpoint.load(env.abstraction, path) or, to evaluate "

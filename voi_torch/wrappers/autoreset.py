@@ -1,7 +1,7 @@
 """Recover the true transitions of a Gymnasium vector environment, in any autoreset mode."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from voi_torch.encoders.batches import detach, unstack
 from voi_torch.wrappers.masks import Method, masks_of, vector_mask_method
 from voi_torch.wrappers.players import VectorStep
 
-_NO_FINALS: dict[int, Any] = {}
+_NO_FINALS: Mapping[int, Any] = frozendict()
 
 
 class EpisodeTracker:
@@ -30,9 +30,7 @@ class EpisodeTracker:
     _next_seed: int | None = None
 
     def __init__(self, env: VectorEnv) -> None:
-        # Before Gymnasium 1.4, environments of one class share their metadata.
-        mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
-        if mode is None:
+        if (mode := env.metadata.get("autoreset_mode")) is None:
             raise ValueError(
                 f"{env} does not say how it restarts episodes, and a guess would miscount them. "
                 "Set env.metadata['autoreset_mode'] to a gymnasium.vector.AutoresetMode."
@@ -65,7 +63,7 @@ class EpisodeTracker:
             restarted = to_numpy(mask, "reset_mask").astype(bool)
         base = self.env.unwrapped
         if isinstance(base, AsyncVectorEnv) and not base.shared_memory and self._next_step:
-            # Some releases of Gymnasium keep the pending resets here, and so restart them again.
+            # Gymnasium 1.4 keeps the pending resets here, and so restarts them again.
             pending = self.finished if self._doubtful is None else self.finished | self._doubtful
             self._doubtful = pending
         self.finished = self.finished & ~restarted

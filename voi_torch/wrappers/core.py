@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import warnings
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any, TypedDict
 import numpy as np
 from gymnasium import Space, spaces
 
+from voi_torch._runtime import warn
 from voi_torch.abstraction import StateAbstraction
 from voi_torch.abstraction.diagnosis import Diagnosis
 from voi_torch.chains.states import read_count
@@ -24,7 +24,7 @@ from voi_torch.wrappers.spaces import EncoderChoice, make_actions, make_encoder
 GROUND_STATE = "ground_state"
 
 # Several wrappers may guard one abstraction, and none may hold its ids during another's warm-up.
-_warming_up: "weakref.WeakSet[StateAbstraction]" = weakref.WeakSet()
+_warming_up: weakref.WeakSet[StateAbstraction] = weakref.WeakSet()
 
 
 class Options(TypedDict, total=False):
@@ -210,7 +210,7 @@ class WrapperCore:
             self._guard = abstraction.register_refit_guard(self._may_change_ids)
         self._checked_in_process: int | None = None
 
-    def _follow(self, leader: "WrapperCore") -> None:
+    def _follow(self, leader: WrapperCore) -> None:
         """Freeze, and from now on emit what ``leader`` emits."""
         mine, theirs = (
             (core.abstraction.n_states, core.abstraction.n_ids, core._soft, core._keeps)
@@ -324,7 +324,7 @@ class WrapperCore:
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
-            warnings.warn(message, stacklevel=2)
+            warn(message)
 
     def _emit(self, states: np.ndarray) -> np.ndarray:
         """Return what the agent sees of these ground states."""

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,7 @@ class History:
     def steps(self) -> tuple[RawSteps, Sequence[Any]]:
         """Return the steps, and the mask before each."""
         before, actions, rewards, after, *ends, masks = zip(
-            *chain(*self._steps.values()), strict=True
+            *[*steps for steps in self._steps.values()], strict=True
         )
         columns = np.array(actions), np.array(rewards, dtype=np.float64)
         flags = (np.array(column, bool) for column in ends)

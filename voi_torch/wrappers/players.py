@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
@@ -34,7 +33,7 @@ class VectorStep(NamedTuple):
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    finals: Mapping[int, Any] = MappingProxyType({})
+    finals: Mapping[int, Any] = frozendict()
     real: np.ndarray | None = None
     masks: Sequence[Any] | None = None
 
@@ -82,7 +81,7 @@ class Player:
         self.masks: Any = None
 
     @staticmethod
-    def of(source: gym.Env | VectorSource, *arguments: Any) -> "Player":
+    def of(source: gym.Env | VectorSource, *arguments: Any) -> Player:
         return (_OnePlayer if isinstance(source, gym.Env) else _ManyPlayer)(source, *arguments)
 
     def reset(self, seed: int | None) -> None:
@@ -221,7 +220,7 @@ class _ManyPlayer(Player):
                 after[i] = detach(final)
             for i in real.tolist():
                 outcome = rewards[i], terminated[i], truncated[i]
-                self.keep(i, before[i], masks[i], actions[i], after[i], *outcome)
+                self.keep(i, before[i], masks[i], int(actions[i]), after[i], *outcome)
         self._note_ends(real, rewards, terminated, truncated)
         return len(real)
 

@@ -203,7 +203,7 @@ def _box_encoder(boxes: list[spaces.Box], kind: str | None, seed: int) -> Encode
     return encoder
 
 
-def make_actions(space: Space, action_bins: int | None = None, *, seed: int = 0) -> "Actions":
+def make_actions(space: Space, action_bins: int | None = None, *, seed: int = 0) -> Actions:
     """Return the numbering of one environment's actions.
 
     Args:
