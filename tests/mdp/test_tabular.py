@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from voi_torch.chains.linear import Csr
+from voi_torch.envs.tabular import TabularEnv
 from voi_torch.mdp.bellman import evaluate_chain, optimal_q_values
 from voi_torch.mdp.tabular import TabularMDP
 
@@ -128,6 +131,50 @@ def test_unavailable_actions_are_never_chosen():
     assert mdp.solve(0.5).values.tolist() == mdp.evaluate([[0, 1]], 0.5).tolist() == [-2]
     with pytest.raises(ValueError, match="not available"):
         mdp.evaluate([0], 0.5)
+
+
+@pytest.mark.parametrize("store", [np.asarray, sp.csr_array, lambda x: torch.tensor(x).to_sparse()])
+@pytest.mark.parametrize("per_transition", [False, True])
+def test_an_unavailable_action_needs_no_transitions(store, per_transition):
+    # State 0 can only move to 1, for 1. State 1 stays for 2, or goes back for 0.
+    P, rewards = np.array([[0, 0], [0, 1], [0, 1], [1, 0.0]]), np.array([[-np.inf, 1], [2, 0]])
+    paid = store(rewards.reshape(4, 1).repeat(2, 1)) if per_transition else rewards
+
+    mdp = TabularMDP(store(P), paid)
+
+    values, q_values, policy = mdp.solve(0.5)
+    np.testing.assert_allclose(q_values, [[-np.inf, 3], [4, 1.5]])
+    np.testing.assert_allclose(mdp.evaluate(policy, 0.5), values)
+    merged = mdp.reduce([0, 0])
+    again = TabularMDP(merged.transitions, merged.rewards, merged.terminations)
+    np.testing.assert_allclose(again.solve(0.5).q_values, [[-np.inf, 1]])
+    env = TabularEnv(TabularMDP(store(P), paid, initial=[1, 0]))
+    env.reset(seed=0)
+    with pytest.raises(ValueError, match="not available"):
+        env.step(0)
+    assert env.step(1)[:3] == (1, 1, False)
+    with pytest.raises(ValueError, match=r"state 0, action 0 sum to 0.*reward of -inf"):
+        TabularMDP(store(P), np.ones((2, 2)))
+
+
+@pytest.mark.parametrize("store", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize(("ending", "discount"), [(0, 0.999), (0.1, 0.9), (0.1, 1)])
+def test_the_rows_of_unavailable_actions_play_no_part(store, ending, discount):
+    rng, n = np.random.default_rng(0), 90
+    P, rewards, _ = random_model(rng, n, 3, "sparse", 0)
+    P, ends = P * (1 - ending), np.full(n, ending)
+    rewards[np.arange(n), rng.integers(3, size=n)] = -np.inf
+    blank = P * np.isfinite(rewards)[..., None]
+
+    full, found = (TabularMDP(store(x.reshape(-1, n)), rewards, ends) for x in (P, blank))
+
+    np.testing.assert_allclose(found.solve(discount)[1], full.solve(discount)[1], 1e-7)
+
+
+def test_an_env_can_list_an_unavailable_action_with_no_chance():
+    env = SimpleNamespace(P=[[[(0.0, 0, -np.inf, False)], [(1.0, 0, 1.0, False)]]])
+
+    np.testing.assert_allclose(TabularMDP.from_env(env).solve(0.5).q_values, [[-np.inf, 2]])
 
 
 @pytest.mark.parametrize("store", [np.asarray, sp.csr_array])

@@ -87,8 +87,14 @@ def _per_pair(array: Any, name: str, n: int, n_actions: int) -> np.ndarray:
     )
 
 
-def read_dynamics(transitions: Any, terminations: Any) -> tuple[Table, np.ndarray]:
-    """Return the matrix ``[n * A, n]`` and terminations ``[n, A]``, which together sum to 1."""
+def read_model(
+    transitions: Any, rewards: Any, terminations: Any
+) -> tuple[Table, np.ndarray, np.ndarray]:
+    """Return the matrix ``[n * A, n]``, the expected rewards ``[n, A]`` and the terminations.
+
+    The matrix and the terminations together sum to 1. An unavailable action needs no transitions:
+    whatever its row lacks terminates.
+    """
     table, shape = _to_table(transitions, "transitions")
     n = table.shape[1]
     fits = shape[0] == n if len(shape) == 3 else len(shape) == 2 and n and shape[0] % n == 0
@@ -110,6 +116,10 @@ def read_dynamics(transitions: Any, terminations: Any) -> tuple[Table, np.ndarra
             )
         ends = ends.clip(min=0)
     totals = table @ np.ones(n) + ends.ravel()
+    expected = _read_rewards(rewards, table, empty=np.flatnonzero(totals == 0))
+    blank = np.isneginf(expected).ravel() & (totals < 1 - _SUM_SLACK)
+    ends.ravel()[blank] += 1 - totals[blank]
+    totals[blank] = 1.0
     errors = np.abs(totals - 1)
     if (row := _first_bad_sum(errors, table, ends.reshape(-1, 1))) is not None:
         way_out = (
@@ -117,6 +127,8 @@ def read_dynamics(transitions: Any, terminations: Any) -> tuple[Table, np.ndarra
             if terminations is None
             else "transitions must leave out the steps that terminate."
         )
+        if totals[row] == 0:
+            way_out += " If the action is not available, give it a reward of -inf."
         raise ValueError(
             f"The probabilities of {_pair(row, n_actions)} sum to {totals[row]:.6g}, not 1. "
             + way_out
@@ -124,13 +136,17 @@ def read_dynamics(transitions: Any, terminations: Any) -> tuple[Table, np.ndarra
     if errors.max() > 1e-14:
         ends /= totals.reshape(n, n_actions)
         if isinstance(table, np.ndarray):
-            return table / totals[:, None], ends
-        table.data /= totals.repeat(np.diff(table.indptr))
-    return table, ends
+            table = table / totals[:, None]
+        else:
+            table.data /= totals.repeat(np.diff(table.indptr))
+    return table, expected, ends
 
 
-def read_rewards(rewards: Any, table: Table) -> np.ndarray:
-    """Return expected rewards ``[n, A]`` from rewards per state, pair or transition."""
+def _read_rewards(rewards: Any, table: Table, empty: np.ndarray) -> np.ndarray:
+    """Return expected rewards ``[n, A]`` from rewards per state, pair or transition.
+
+    The ``empty`` rows have no outcome to average over, so any -inf in them marks the action.
+    """
     n = table.shape[1]
     n_actions = table.shape[0] // n
     rewards = rewards if _is_sparse(rewards) else to_numpy(rewards, "rewards")
@@ -140,7 +156,9 @@ def read_rewards(rewards: Any, table: Table) -> np.ndarray:
         possible = sp.coo_array(table)
         possible.eliminate_zeros()
         amounts = possible.data * paid[possible.row, possible.col] if possible.nnz else None
-        rewards = np.bincount(possible.row, amounts, table.shape[0])
+        rewards = np.bincount(possible.row, amounts, table.shape[0]).astype(np.float64)
+        marks = sp.coo_array(paid[empty])
+        rewards[empty[marks.row[np.isneginf(marks.data)]]] = -np.inf
     expected = _per_pair(rewards, "rewards", n, n_actions)
     if not np.isfinite(expected).all():
         if not (valid := expected < np.inf).all():
@@ -213,9 +231,13 @@ def read_env(env: Any) -> tuple[sp.csr_array, np.ndarray, np.ndarray, Any]:
     pairs, successors, size = pairs.astype(np.int64), successors.astype(np.int64), n * n_actions
     moves = sp.csr_array((probabilities * (1 - ends), (pairs, successors)), shape=(size, n))
     moves.eliminate_zeros()
+    # The outcomes of an unavailable action may all have probability 0, and 0 * -inf is NaN.
+    empty = np.bincount(pairs, probabilities, size) == 0
+    paid = np.where(probabilities > 0, rewards, 0) * probabilities
+    expected = np.bincount(pairs, np.where(empty[pairs], rewards, paid), size)
     return (
         moves,
-        np.bincount(pairs, probabilities * rewards, size).reshape(n, n_actions),
+        expected.reshape(n, n_actions),
         np.bincount(pairs, probabilities * ends, size).reshape(n, n_actions),
         getattr(base, "initial_state_distrib", None),
     )

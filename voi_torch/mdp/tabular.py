@@ -36,7 +36,7 @@ class TabularMDP:
             ``[n * A, n]``, dense or sparse. Dense float64 input is not copied.
         rewards: Per pair ``[n, A]``, per state ``[n]``, or per transition in the shape of
             ``transitions`` (terminating steps then pay nothing). ``-inf`` marks an action that is
-            not available.
+            not available, whose transitions may be all zeros.
         terminations: The probability that the step ends the episode, ``[n, A]``. With the
             transitions it sums to 1; rounding errors are normalised away.
         initial: The distribution of first states, ``[n]``. Uniform by default.
@@ -48,11 +48,11 @@ class TabularMDP:
     def __init__(
         self, transitions: Any, rewards: Any, terminations: Any = None, initial: Any = None
     ) -> None:
-        matrix, ends = tables.read_dynamics(transitions, terminations)
+        matrix, rewards, ends = tables.read_model(transitions, rewards, terminations)
         if initial is not None:
             initial = tables.read_weights(initial, "initial", len(ends))
         device = transitions.device if isinstance(transitions, Tensor) else "cpu"
-        self._adopt(matrix, tables.read_rewards(rewards, matrix), ends, initial, device)
+        self._adopt(matrix, rewards, ends, initial, device)
 
     @classmethod
     def trusted(
@@ -91,7 +91,8 @@ class TabularMDP:
         self.n_states, self.n_actions = rewards.shape
         self.matrix, self.device = matrix, torch.device(device)
         self._rewards = np.ascontiguousarray(rewards, dtype=np.float64)
-        self._terminations, self._terminates = terminations, bool(terminations.any())
+        self._terminations = terminations
+        self._terminates = bool(terminations.any(where=self._rewards > -np.inf))
         self._initial = np.full(self.n_states, 1 / self.n_states) if initial is None else initial
 
     def __repr__(self) -> str:
