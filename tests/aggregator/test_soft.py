@@ -178,3 +178,40 @@ def test_critical_beta_of_a_large_chain_has_two_digits():
     expected = [oracle.critical_beta(case.matrix, case.weights, x) for x in result.psi.numpy().T]
 
     np.testing.assert_allclose(result.critical_beta, expected, rtol=1e-2)
+
+
+def double_well(n, height):
+    """Return the Metropolis walk on a line in the potential ``height (x² − 1)²``."""
+    rise = np.diff(height * (np.linspace(-1.5, 1.5, n) ** 2 - 1) ** 2)
+    moves = np.diag(np.exp(-rise.clip(min=0)), 1) + np.diag(np.exp(rise.clip(max=0)), -1)
+    return moves / 2 + np.diag(1 - moves.sum(1) / 2)
+
+
+def test_a_bounded_fit_of_a_slowly_mixing_line_converges():
+    matrix = double_well(600, 4)
+    result = aggregate(matrix, max_information=1)
+    psi, weights, beta = result.psi.numpy(), result.weights.numpy(), float(result.beta)
+
+    assert result.converged and 0.9999 < result.information <= 1
+    np.testing.assert_allclose(oracle.update(matrix, weights, psi, beta), psi, atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_reported_information_is_within_the_bound_in_float32(seed):
+    matrix = oracle.random_chain(12, seed, concentration=0.3)[0].astype(np.float32)
+    for limit in (0.1, 0.5, 1.0):
+        assert limit - 1e-3 < float(aggregate(matrix, max_information=limit).information) <= limit
+
+
+@pytest.mark.parametrize(
+    ("batch", "options", "message"),
+    [((), {"max_information": 1}, "another max_information"), ((2,), {"beta": 1.01}, "2 of 2")],
+)
+def test_a_fit_that_runs_out_of_updates_warns(monkeypatch, batch, options, message):
+    monkeypatch.setattr("voi_torch.solver.soft._MAX_STEPS", 16)
+    monkeypatch.setattr("voi_torch.solver.soft._ROUND_STEPS", 16)
+
+    with pytest.warns(UserWarning, match=f"did not converge.*{message}") as caught:
+        result = aggregate(np.broadcast_to(double_well(150, 2), (*batch, 150, 150)), **options)
+
+    assert not result.converged.any() and caught[0].filename == __file__

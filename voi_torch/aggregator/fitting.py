@@ -1,32 +1,26 @@
 """``aggregate``: read a chain, hand it to the right part of the solver, and wrap the result."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from voi_torch._runtime import plain_tensors, quick_tensors
+from voi_torch._runtime import plain_tensors, quick_tensors, warn
 from voi_torch.aggregator.hard import solve_hard
 from voi_torch.aggregator.inputs import Input, read_input, read_partition
 from voi_torch.aggregator.options import Options
 from voi_torch.aggregator.result import Aggregation
+from voi_torch.aggregator.soft import fit_soft
 from voi_torch.chains.rows import membership
 from voi_torch.solver.choice import Rule
-from voi_torch.solver.free_energy import FreeEnergy, Penalty, Trace, tolerance
+from voi_torch.solver.free_energy import FreeEnergy, Penalty, Trace
 from voi_torch.solver.mixture import fit_mixture
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import merge_down
-from voi_torch.solver.scale import in_observations
-from voi_torch.solver.schedule import SMALL
 from voi_torch.solver.search import place_weightless
-from voi_torch.solver.soft import loosened, solve_for_information, solve_soft
 from voi_torch.solver.steps import CountTerm, StepMixture, Steps
-
-#: Up to this many states, a soft fit starts with a group for each.
-_SINGLETONS = 128
 
 
 @plain_tensors()
@@ -52,8 +46,8 @@ def aggregate(
 ) -> Aggregation:
     """Group the states of a Markov chain so that the groups say most about the next state.
 
-    With no settings, the number of groups is chosen and the partition is hard. For counts, a hard
-    partition keeps the ends of journeys, often reached and never left, in groups of their own.
+    With no settings, the number of groups is chosen and the partition is hard. For counts, the
+    ends of journeys, often reached and all but never left, get absorbing groups of their own.
 
     Args:
         transitions: A row-stochastic ``[..., n, n]`` tensor, array or nested list, or one SciPy or
@@ -64,7 +58,7 @@ def aggregate(
             gain nothing. With ``beta``, start from it and use no more.
         beta: Find the soft solution at this β, which sets the group count.
         max_information: Find the soft solution of least distortion with I(state; group) at most
-            this many nats.
+            this many nats. The groups of any ends are paid for first.
         weights: One per state. The default is the stationary distribution for an irreducible chain
             (see ``chains.weights``), and each row's share for counts. With terms, all are equal.
         counts: The matrix holds observed counts. The fit then ignores their sampling noise.
@@ -120,7 +114,7 @@ def evaluate(given: Input, labels: Tensor) -> Aggregation:
     """Return the result for labels, ``[B, n]``, or soft assignments, ``[B, n, m]``."""
     if labels.ndim == 3:
         beta = torch.full_like(labels[:, 0, 0], torch.nan)
-        return _soft_result(given, labels, beta, converged=beta.isnan())
+        return _soft_result(given.given_groups(labels.argmax(-1)), labels, beta, beta.isnan())
     return _hard_result(given, labels)
 
 
@@ -135,7 +129,10 @@ def solve(given: Input, options: Options, start: Tensor | None) -> Aggregation:
         return _solve_mixture(given, options, capacity, start)
     if options.is_soft:
         with quick_tensors(given.problem.weights.device):
-            return _solve_soft(given, options, capacity, start)
+            psi, beta, converged, trace = fit_soft(given, options, capacity, start)
+        _warn_if_unsettled(converged, options)
+        psi = psi.to(given.problem.weights.dtype)
+        return _soft_result(given.given_groups(psi), psi, beta, converged, trace)
     if start is not None and start.ndim == 3:
         start = start.argmax(-1)
     with quick_tensors(given.problem.weights.device):
@@ -146,11 +143,26 @@ def solve(given: Input, options: Options, start: Tensor | None) -> Aggregation:
 
 
 def step_once(given: Input, psi: Tensor, beta: float) -> Aggregation:
-    """Make one plain update from ``psi``."""
-    objective = FreeEnergy(given.problem, torch.full_like(psi[:, 0, 0], beta))
-    update = objective.update(given.problem.gather_soft(psi))
-    converged = (update - psi).abs_().amax((1, 2)) <= tolerance(psi)
-    return _soft_result(given, update, objective.beta, converged)
+    """Make one plain update from ``psi``. Ends that have groups of their own stay in them."""
+    given, apart = given.given_groups(psi), given.ends_apart(psi)
+    # The update ignores the scale of the weights.
+    ordinary = Problem(given.problem.weights * ~apart, given.problem.terms)
+    objective = FreeEnergy(ordinary, torch.full_like(psi[:, 0, 0], beta))
+    update = psi.where(apart.unsqueeze(-1), objective.update(ordinary.gather_soft(psi)))
+    return _soft_result(given, update, objective.beta, objective.stands_still(update, psi))
+
+
+def _warn_if_unsettled(converged: Tensor, options: Options) -> None:
+    if converged.all():
+        return
+    which = f" for {int((~converged).sum())} of {len(converged)} chains" * (len(converged) > 1)
+    setting = "max_information" if options.beta is None else "beta"
+    warn(
+        f"The soft fit did not converge{which}, so psi is only approximate. The updates crawl near "
+        f"a critical beta, and on a chain that mixes slowly. Try another {setting}, "
+        f"{'leave out trace, ' * options.trace}take the chain at a longer lag, or pass n_groups "
+        "alone for a hard partition."
+    )
 
 
 def _merge_start(problem: Problem, start: Tensor, width: int, capacity: int) -> Tensor:
@@ -180,48 +192,6 @@ def _solve_mixture(
     return _soft_result(given, psi, beta, beta > 0, labels=labels)
 
 
-def _solve_soft(given: Input, options: Options, capacity: int, start: Tensor | None) -> Aggregation:
-    problem, seed = given.problem, options.seed
-    if problem.batch * problem.n_entries <= SMALL:
-        problem = problem.to(torch.float64)
-    ones, n = torch.ones_like(problem.weights), problem.n_states
-    n_samples = (
-        None if given.counts is None else in_observations(given.counts, False).row_sums().sum(1)
-    )
-    warm, bounded = start is not None, options.max_information is not None
-    # With the count left open, begin with many groups: merges find what splits cannot reach.
-    free = not (warm or options.n_groups or options.trace) and options.penalty == "information"
-    if alone := free and not bounded and n <= min(capacity, _SINGLETONS) and n_samples is None:
-        start = torch.arange(n, device=ones.device).expand_as(ones)
-    elif bounded or free or (options.n_groups and not warm):
-        hard = replace(options, effort=0) if free else options
-        start = solve_hard(given._replace(ends=None), hard, capacity, None).labels
-    elif start is None:
-        start = torch.zeros_like(ones, dtype=torch.int64)
-    if options.max_information is not None:
-        psi, beta, converged = solve_for_information(
-            problem, start, options.max_information, capacity, seed, n_samples
-        )
-        return _soft_result(given, _ordered(psi), beta, converged)
-
-    if start.ndim == 3:
-        psi = start.to(ones)
-    elif options.trace:
-        psi = membership(start, ones, int(start.max()) + 1)
-    else:
-        psi = loosened(start, problem.weights)
-    beta = torch.full_like(ones[:, 0], min(max(options.beta or 0, 1e-30), 1e30))
-    objective = FreeEnergy(problem, beta, options.penalty)
-
-    def rival(m: int) -> Tensor:
-        return solve_hard(given._replace(ends=None), replace(options, n_groups=m), m, None).labels
-
-    search = options.trace, free, n_samples, rival if free and not alone else None
-    psi, converged, trace = solve_soft(objective, psi, capacity, seed, *search)
-    psi = psi if warm else _ordered(psi)
-    return _soft_result(given, psi, torch.full_like(beta, options.beta or 0), converged, trace)
-
-
 def _soft_result(
     given: Input,
     psi: Tensor,
@@ -236,10 +206,7 @@ def _soft_result(
 
 
 def _hard_result(given: Input, labels: Tensor, **others: Any) -> Aggregation:
-    if given.ends is not None:
-        # An end that shares a group with ordinary states must not blur what that group predicts.
-        ordinary = group_totals(given.problem.weights * ~given.ends, labels, int(labels.max()) + 1)
-        given = given.reopen(ordinary.gather(1, labels) > 0)
+    given = given.given_groups(labels)
     beta = torch.full_like(given.problem.weights[:, 0], torch.inf)
     return _result(given, labels, beta, beta > 0, **others)
 
@@ -249,14 +216,6 @@ def _result(
 ) -> Aggregation:
     chain = given.problem, given.batch_shape, given.is_chain
     return Aggregation(*chain, labels, beta, converged, _states=given.states, **others)
-
-
-def _ordered(psi: Tensor) -> Tensor:
-    """Order soft groups by the first state that belongs to each at least half as much as any."""
-    first = (psi >= 0.5 * psi.amax(1, keepdim=True)).long().argmax(1)
-    peak = first + 0.5 * (1 - psi.gather(1, first.unsqueeze(1)).squeeze(1))
-    order = peak.where(psi.any(1), psi.shape[1]).argsort(stable=True)
-    return psi.gather(2, order.unsqueeze(1).expand_as(psi))
 
 
 def _numbered(problem: Problem, labels: Tensor, start: Tensor | None) -> Tensor:

@@ -23,23 +23,27 @@ def solve_hard(given: Input, options: Options, capacity: int, start: Tensor | No
     if options.by_moves and not given.is_chain:
         raise ValueError("A list of terms has no moves. Leave out by_moves.")
     search = _search_moves if options.by_moves else _search_rows
-    if given.ends is None or given.problem.batch == 1:
-        return search(given, options, capacity, start)
-    # Each member has its own number of groups to spare for its ends.
-    found = [
-        search(given.select(member), options, capacity, None if start is None else start[member])
-        for member in torch.arange(len(given.ends), device=given.ends.device).unsqueeze(1)
-    ]
-    return Choice(*map(torch.cat, zip(*found, strict=True)))
+    found = [search(part, options, capacity, first) for part, first in given.parts(start)]
+    return found[0] if len(found) == 1 else Choice(*map(torch.cat, zip(*found, strict=True)))
+
+
+def share_groups(given: Input, options: Options, capacity: int) -> tuple[Input, Ends]:
+    """Divide the groups, and any bound on I, between the ends and the ordinary states.
+
+    If none is left for the ends, the input comes back without them.
+    """
+    budget, limit = _ordinary_budget(given, options, capacity), options.max_information
+    ends = Ends(given.problem, given.ends if budget < capacity else None, capacity, budget)
+    paid = limit is None or ends.pay(limit)
+    if given.ends is None or (ends.exist and paid):
+        return given, ends
+    return share_groups(given.reopen(given.ends)._replace(ends=None), options, capacity)
 
 
 def _search_rows(given: Input, options: Options, capacity: int, start: Tensor | None) -> Choice:
     """Group the states by their whole rows. An input with ends is a single chain."""
     seed, effort, rule = options.seed, options.effort, options.rule
-    budget = _ordinary_budget(given, options, capacity)
-    if budget == capacity and given.ends is not None:
-        given = given.reopen(given.ends)._replace(ends=None)
-    ends = Ends(given.problem, given.ends, capacity, budget)
+    given, ends = share_groups(given, options, capacity)
 
     def fit(problem: Problem, m: int, start: Tensor | None) -> Choice:
         if options.exact:
@@ -67,7 +71,7 @@ def _ordinary_budget(given: Input, options: Options, capacity: int) -> int:
     n_ends, weighted = int(given.ends.sum()), given.problem.weights > 0
     if not (n_ends and (weighted & ~given.ends).any()):
         return capacity
-    if not options.n_groups:
+    if not (options.n_groups or options.is_soft):
         return capacity - 1
     if 2 * n_ends <= capacity:
         return capacity - n_ends

@@ -1,6 +1,6 @@
 """Read what is to be aggregated: a chain, its counts, or a list of terms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from voi_torch.chains.states import read_states
 from voi_torch.chains.validation import as_float_tensor, read_chain, read_links, read_weights
 from voi_torch.chains.weights import default_weights
 from voi_torch.solver.counts import count_problem
-from voi_torch.solver.problem import Problem
+from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.steps import CountTerm, StepTerm
 from voi_torch.solver.terms import KLTerm, Term
 
@@ -26,7 +26,7 @@ class Input(NamedTuple):
         counts: The matrix, if it holds a chain's counts.
         is_chain: Whether the one term's columns are the states, so that a reduced chain exists.
         ends: Marks the weighted states where counted journeys end, ``[B, n]``, if there are any.
-        closed: Marks the ends that had no counts, and were made to absorb.
+        closed: Marks the ends that had no stays, and were made to absorb.
     """
 
     problem: Problem
@@ -37,15 +37,36 @@ class Input(NamedTuple):
     ends: Tensor | None = None
     closed: Tensor | None = None
 
-    def select(self, members: Tensor) -> Input:
-        """Return these members of the batch, whose indices are distinct and in order."""
-        return self._replace(
-            problem=self.problem.select(members),
-            batch_shape=members.shape,
-            counts=None if self.counts is None else self.counts.select(members),
-            ends=None if self.ends is None else self.ends[members],
-            closed=None if self.closed is None else self.closed[members],
-        )
+    def parts(self, start: Tensor | None) -> Iterator[tuple[Input, Tensor | None]]:
+        """Yield the whole batch and its start, or each member's if they have ends to allow for."""
+        if self.ends is None or self.closed is None or self.counts is None:
+            yield self, start
+            return
+        for member in torch.arange(len(self.ends), device=self.ends.device).unsqueeze(1):
+            part = self._replace(
+                problem=self.problem.select(member),
+                batch_shape=member.shape,
+                counts=self.counts.select(member),
+                ends=self.ends[member],
+                closed=self.closed[member],
+            )
+            yield part, None if start is None else start[member]
+
+    def ends_apart(self, partition: Tensor) -> Tensor:
+        """Mark the ends whose groups, in labels or ``psi``, hold no ordinary state, ``[B, n]``."""
+        weights = self.problem.weights
+        if self.ends is None:
+            return weights < 0
+        weights = weights * ~self.ends
+        if partition.ndim == 3:
+            mixed = (weights.unsqueeze(1) @ partition) > 0
+            return self.ends & ~((partition > 0) & mixed).any(-1)
+        ordinary = group_totals(weights, partition, int(partition.max()) + 1)
+        return self.ends & (ordinary.gather(1, partition) == 0)
+
+    def given_groups(self, partition: Tensor) -> Input:
+        """Reopen the ends that share a group with ordinary states, lest they blur its centre."""
+        return self if self.ends is None else self.reopen(~self.ends_apart(partition))
 
     def reopen(self, states: Tensor) -> Input:
         """Treat these ends, ``[B, n]``, as gaps in the data: no weight, and no counts."""
@@ -115,8 +136,11 @@ def _read_chain(transitions: Any, weights: Any, counts: bool, device: torch.devi
     ends = closed = None
     if counts:
         if (found := find_ends(rows)).any():
-            ends, closed = found, found & (rows.row_sums() == 0)
-            rows = rows.add_diagonal(rows.transpose().row_sums() * closed)
+            # An end's exits are errors in the record. One with no stays weighs as its arrivals.
+            stays = rows.diagonal()
+            ends, closed = found, found & (stays == 0)
+            rows = rows.scale_rows((~ends).to(stays))
+            rows = rows.add_diagonal(rows.transpose().row_sums().where(closed, stays * ends))
         problem = count_problem(rows)
         given = problem.weights if given is None else given * (problem.weights > 0)
         terms = problem.terms

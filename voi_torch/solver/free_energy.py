@@ -57,6 +57,21 @@ class FreeEnergy:
             return self.problem.distortion(groups) + information(psi, weights) / self.beta
         return self.problem.distortion(groups) - uncertainty(psi, weights) / self.beta
 
+    def stands_still(self, update: Tensor, psi: Tensor, rough: bool = False) -> Tensor:
+        """Say whether no entry of ``psi`` moves by more than the tolerance and rounding, ``[B]``.
+
+        The rounding of a cost is multiplied by β in its logit, and that by ``ψ (1 − ψ)``.
+        """
+        rounding = self.problem.offset().abs() * self.beta.unsqueeze(1)
+        change = (
+            (update - psi)
+            .abs_()
+            .addcmul_(
+                update * (1 - update), rounding.unsqueeze(-1), value=-4 * torch.finfo(psi.dtype).eps
+            )
+        )
+        return change.amax((1, 2)) <= tolerance(psi, rough)
+
     def admits(self, psi: Tensor) -> Tensor:
         """Say whether a ``psi`` that stands still is a solution, ``[B]``."""
         return torch.ones_like(self.beta, dtype=torch.bool)
@@ -135,7 +150,7 @@ def relax(
         if step == max_steps or step % 32 == 0 or is_check(step):
             update = normalised_exp_(logits.clone())
             psi = torch.where(done, psi, update)
-            still = update.sub_(ahead).abs_().amax((1, 2)) <= tolerance(psi, rough)
+            still = objective.stands_still(update, ahead, rough)
             done = done | (still & objective.admits(psi))[:, None, None]
             if step == max_steps or done.all():
                 break
@@ -160,7 +175,7 @@ def trace_updates(
         groups = problem.gather_soft(psi)
         surprise = -((psi * floored(previous).log()).sum(-1) * problem.weights).sum(-1)
         rows.append((objective.value(psi, groups), problem.distortion(groups), surprise))
-        done = (psi - previous).abs().amax((1, 2)) <= tolerance(psi)
-        if is_check(step) and done.all():
+        if is_check(step) and objective.stands_still(psi, previous).all():
             break
+    done = objective.stands_still(psi, previous)
     return psi, done, Trace(*(torch.stack(column, -1) for column in zip(*rows, strict=True)))

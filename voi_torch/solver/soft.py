@@ -24,7 +24,7 @@ from voi_torch.solver.schedule import SMALL
 from voi_torch.solver.terms import floored, plogp
 from voi_torch.solver.updates import information
 
-_FIRST_STEPS, _MAX_STEPS = 16, 8192
+_FIRST_STEPS, _MAX_STEPS = 16, 16_384
 #: Steps between two rounds of splits. They need not converge to split right.
 _ROUND_STEPS = 256
 
@@ -173,7 +173,8 @@ def _settle(
         psi, converged[members] = _put(psi, members, relaxed), done & ~merged
         objective.beta = objective.beta.index_copy(0, members, part.beta)
         spent += steps
-        steps = min(spent, 512)
+        # Each call loses the momentum, and a slow chain needs thousands of steps to gain it.
+        steps = spent
     return _used_first(psi), converged
 
 
