@@ -160,8 +160,8 @@ def test_any_hashable_value_can_name_a_state():
 
 
 @pytest.mark.parametrize("kind", [int, "Int64", object, "category"])
-def test_a_series_of_whole_numbers_holds_state_numbers(kind):
-    counts = chains.count_transitions(pd.Series([2, 0], dtype=kind))
+def test_a_series_holds_positions_if_their_number_is_given(kind):
+    counts = chains.count_transitions(pd.Series([2, 0], dtype=kind), 3)
 
     assert counts.tolist() == [[0, 0, 0], [0, 0, 0], [1, 0, 0]]
 
@@ -179,7 +179,7 @@ def test_a_missing_step_is_refused(gap, store):
         (lambda: chains.period(SHIFTS.set_axis(["a", "a"])), "'a' occurs more than once.*rows"),
         (lambda: chains.period(SHIFTS.set_axis(["a", "a"], axis=1)), "more than once.*columns"),
         (lambda: chains.period(SHIFTS.set_axis(["work", None])), "name is missing"),
-        (lambda: chains.period(pd.DataFrame(np.eye(2), [1, 2], ["1", "2"])), "share no state"),
+        (lambda: chains.period(pd.DataFrame(np.eye(2), [1, 2], ["x", "y"])), "share no state"),
         (lambda: chains.period(SHIFTS.reset_index()), "column 'index'.*set_index"),
         (lambda: chains.period(pd.crosstab(LOG.page, LOG.page, margins=True)), "margins"),
         (lambda: chains.period(SHIFTS.astype("Float64").replace(0.1, pd.NA)), "'work', 'idle'"),

@@ -4,6 +4,7 @@ A plain matrix's states are ``range(n)``. Any other list of names is a tuple.
 """
 
 import sys
+import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -59,6 +60,11 @@ def read_names(names: Iterable[Hashable], what: str) -> States:
             f"{twice!r} occurs more than once in {what}. Add up its entries, or rename them."
         )
     return range(len(listed)) if listed == tuple(range(len(listed))) else listed
+
+
+def tidied(label: str) -> str:
+    """Remove the differences that a reader cannot see: outer spaces, and how accents are coded."""
+    return unicodedata.normalize("NFC", label.strip())
 
 
 def in_order(names: Iterable[Any]) -> list[Any]:

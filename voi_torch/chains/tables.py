@@ -8,7 +8,8 @@ import numpy as np
 import scipy.sparse as sp
 from torch import Tensor
 
-from voi_torch.chains.names import States, is_instance, is_named, is_numbered, places, read_names
+from voi_torch.chains.frames import read_axes
+from voi_torch.chains.names import States, is_instance, is_named, places, read_names
 from voi_torch.chains.states import to_numpy
 
 
@@ -95,34 +96,12 @@ def _has_names(data: Any) -> bool:
 
 def _from_frame(frame: Any) -> Table:
     values = frame_values(frame, "The table")
-    rows, columns = read_names(frame.index, "the rows"), read_names(frame.columns, "the columns")
-    if len(rows) == len(columns) and set(rows) != set(columns):
-        # Where the user named one axis only, pandas numbered the other.
-        if is_numbered(frame.columns):
-            columns = rows
-        elif is_numbered(frame.index):
-            rows = columns
-    _refuse_margins(values, rows, columns)
+    rows, columns = read_axes(frame, values)
     if rows == columns:
         return Table(values, rows)
-    if rows and columns and set(rows).isdisjoint(columns):
-        raise ValueError(
-            f"The rows ({rows[0]!r}, ...) and the columns ({columns[0]!r}, ...) share no state. "
-            "Give both the same type. If they do differ, reindex both axes to all the states."
-        )
     states = read_names(dict.fromkeys([*rows, *columns]), "the table")
     matrix = _spread(values, np.arange(len(rows)), places(columns, states), len(states))
     return Table(matrix, states, np.arange(len(states)) >= len(rows))
-
-
-def _refuse_margins(values: Any, rows: States, columns: States) -> None:
-    """Catch the totals that ``crosstab(margins=True)`` adds, which would pass for a state."""
-    if not (rows and columns) or sp.issparse(values):
-        return
-    totals_row = rows[-1] == "All" and np.allclose(values[-1], values[:-1].sum(0))
-    totals_column = columns[-1] == "All" and np.allclose(values[:, -1], values[:, :-1].sum(1))
-    if totals_row or totals_column:
-        raise ValueError("The table's 'All' holds totals, not a state. Build it without margins.")
 
 
 def _spread(values: Any, rows: np.ndarray, columns: np.ndarray, n: int) -> Any:
