@@ -11,7 +11,6 @@ import numpy as np
 import scipy.sparse as sp
 
 from voi_torch.aggregator import Aggregation
-from voi_torch.chains.counting import from_counts
 from voi_torch.chains.linear import entry_rows
 from voi_torch.chains.names import States, by_state, is_instance, is_named, match, read_labels
 from voi_torch.chains.states import read_states, to_numpy
@@ -178,7 +177,9 @@ def graph(reduced: Any, *, threshold: float = 0.02, ax: Axes | None = None) -> A
     """
     table = unwrap(reduced)
     names = table.states if table.states is not None and is_named(table.states) else None
-    reduced = reduced if table.states is None else unwrap(from_counts(reduced)).matrix
+    if table.states is not None:
+        chain = read_links(reduced)
+        reduced = unwrap(chain._replace(rows=chain.rows.walk()).matrix()).matrix
     phi = to_numpy(getattr(reduced, "phi", reduced), "phi")
     if phi.ndim != 2 or phi.shape[0] != phi.shape[1]:
         raise ValueError(f"phi has shape {phi.shape}. Pass one square matrix, not a batch.")

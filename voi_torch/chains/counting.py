@@ -8,11 +8,11 @@ from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
 from voi_torch.chains.ends import find_ends
-from voi_torch.chains.journeys import number_journeys, split_journeys
+from voi_torch.chains.journeys import GAP, number_journeys, split_journeys
 from voi_torch.chains.names import read_names
 from voi_torch.chains.states import read_count
 from voi_torch.chains.tables import Named, with_names
-from voi_torch.chains.validation import MAX_STATES, read_links, read_table
+from voi_torch.chains.validation import MAX_STATES, read_counts, read_table
 
 _DENSE_BY_DEFAULT = 2048
 _MAX_DENSE = 2**15
@@ -27,62 +27,73 @@ def count_transitions(
     *,
     sparse: bool | None = None,
     states: Any = None,
+    skip_missing: bool = False,
 ) -> Tensor | Named:
     """Count how often each state is followed, ``lag`` steps later, by each other.
 
     Args:
         trajectories: One sequence of states, or several: a list, dict or Series of any lengths, a
             grouped column, or an array with time on its last axis. No transition is counted from
-            one into the next. States are whole numbers from 0, or names such as strings.
-        n_states: For numbered states. By default the largest plus 1.
+            one into the next. Whole numbers in lists, arrays and tensors are positions from 0.
+            Any other value is a label, and so is every value in a pandas object.
+        n_states: The number of positions, by default the largest plus 1. It makes the numbers in
+            pandas objects positions too.
         lag: Every pair of steps this far apart is counted. Overlapping pairs repeat the same
             evidence, so the counts are scaled to total the number that fit without overlap. A
             journey stays at its last state if that is an end: often reached and never left.
         sparse: Whether to return a sparse COO tensor. By default, above 2,048 states.
-        states: All the names, in the order wanted. By default those seen, sorted. This is also the
-            way to use numbers or tuples as names.
+        states: All the labels, in the order wanted. By default those seen, sorted. It makes any
+            numbers or tuples labels.
+        skip_missing: Count only the pairs whose two steps are known, instead of refusing None, NaN,
+            NA and NaT. A gap still takes time, and padding at either end is dropped.
 
     Returns:
         Counts ``[n, n]``, with row = from: int64 at a lag of 1, and otherwise float64. They come in
-        a ``Named`` if the states have names.
+        a ``Named`` if the states have labels other than 0 to ``n - 1``.
     """
     lag = read_count(lag, "lag", 1)
-    limit = MAX_STATES if n_states is None else read_count(n_states, "n_states", 1, MAX_STATES)
+    n_states = None if n_states is None else read_count(n_states, "n_states", 1, MAX_STATES)
     states = None if states is None else read_names(states, "states")
     journeys = split_journeys(trajectories, states or ())
-    first = next(iter(journeys.values()), None)
+    first = journeys[0].steps if journeys else None
     device = first.device if isinstance(first, Tensor) else torch.device("cpu")
-    parts, states = number_journeys(journeys, states, limit)
+    parts, states = number_journeys(journeys, states, n_states, skip_missing)
     for part in parts:
         if part.ndim == 0 or (part.ndim > 1 and part.shape[-1] == 1 and part.size > 1):
             raise ValueError(
                 f"A trajectory has shape {part.shape}. Put time on the last axis: flatten a column."
             )
-    if not (n_states or states or any(part.size for part in parts)):
-        raise ValueError("The trajectories are empty. Pass some states, or n_states.")
     if states is None:
-        states = range(n_states or max(int(part.max(initial=0)) for part in parts) + 1)
-    n = len(states)
+        largest = (int(part.max(initial=GAP)) for part in parts)
+        states = range(n_states or max(largest, default=GAP) + 1)
+    if not (n := len(states)):
+        raise ValueError("The trajectories are empty. Pass some states, or n_states.")
     if n_states not in (None, n):
         raise ValueError(f"n_states is {n_states}, but {n} states have names. Pass states instead.")
     sparse = n > _DENSE_BY_DEFAULT if sparse is None else sparse
     if not sparse and n > _MAX_DENSE:
         raise ValueError(f"Dense counts are limited to {_MAX_DENSE:,} states. Pass sparse=True.")
     if lag > 1:
-        return with_names(_count_windows(parts, n, lag, sparse).to(device), states)
-    return with_names(_tally([(part, 1) for part in parts], n, sparse).to(device), states)
+        counts = _count_windows(parts, n, lag, sparse, skip_missing)
+    else:
+        counts = _tally([(part, 1) for part in parts], n, sparse, skip_missing)
+    return with_names(counts.to(device), states)
 
 
 @plain_tensors()
 def from_counts(counts: Any) -> Tensor | Named:
-    """Return the chain that counts estimate, ``[..., n, n]``. A state never left absorbs."""
-    chain = read_links(counts)
+    """Return the chain that counts estimate, ``[..., n, n]``.
+
+    A state that was reached but never left absorbs. One with no count in or out is transient, and
+    leaves the stationary distribution and the timescales of the others as they are without it.
+    """
+    chain = read_counts(counts)
     return chain._replace(rows=chain.rows.walk()).matrix()
 
 
-def _tally(spans: list[tuple[np.ndarray, int]], n: int, sparse: bool) -> Tensor:
-    """Count the pairs of steps in each array of journeys, at the lag that comes with it."""
-    cells = _cells(spans, n)
+def _tally(spans: list[tuple[np.ndarray, int]], n: int, sparse: bool, gaps: bool) -> Tensor:
+    """Count the pairs of known steps in each array of journeys, at the lag that comes with it."""
+    cells = _cells(spans, n, gaps)
     if n * n <= min(len(cells), _DENSE_BY_DEFAULT**2) or not sparse:
         table = np.zeros(n * n, dtype=np.int64)
         np.add.at(table, cells, 1)
@@ -105,18 +116,36 @@ def _tally(spans: list[tuple[np.ndarray, int]], n: int, sparse: bool) -> Tensor:
     )
 
 
-def _count_windows(parts: list[np.ndarray], n: int, lag: int, sparse: bool) -> Tensor:
-    """Count all the windows, and scale them to the number that fit without overlap."""
-    steps = _tally([(part, 1) for part in parts], n, sparse=True)
+def _count_windows(parts: list[np.ndarray], n: int, lag: int, sparse: bool, gaps: bool) -> Tensor:
+    """Count all the windows, and scale them by the share of windows that fit without overlap."""
+    # A state that is followed by another, even after a gap, is no end.
+    moves = [*_by_length(part, part != GAP) for part in parts] if gaps else parts
+    steps = _tally([(part, 1) for part in moves], n, sparse=True, gaps=False)
     ends = find_ends(read_table(steps, "The counts")[0])[0].numpy()
+    parts = [*_by_length(part, _unpadded(part)) for part in parts] if gaps else parts
     spans = [span for part in parts for span in _stay_at_ends(part, lag, ends)]
-    counts = _tally(spans, n, sparse).double()
+    counts = _tally(spans, n, sparse, gaps).double()
     n_disjoint = sum(part[..., width::width].size for part, width in spans)
+    n_windows = sum(part[..., width:].size for part, width in spans)
     entries = counts.values() if sparse else counts
-    if (n_windows := float(entries.sum())) > 1:
+    if (n_known := float(entries.sum())) > 1:
         # A table that sums to 1 would be read as exact probabilities.
-        entries *= max(n_disjoint, 2) / n_windows
+        entries *= max(n_disjoint / n_windows, 2 / n_known)
     return counts
+
+
+def _unpadded(part: np.ndarray) -> np.ndarray:
+    """Mark the steps from each journey's first known one to its last."""
+    known, since = part != GAP, np.logical_or.accumulate
+    return since(known, axis=-1) & since(known[..., ::-1], axis=-1)[..., ::-1]
+
+
+def _by_length(part: np.ndarray, kept: np.ndarray) -> list[np.ndarray]:
+    """Keep the marked steps, and return an array of journeys for each length that is left."""
+    if kept.all():
+        return [part]
+    lengths = kept.sum(-1, keepdims=True)
+    return [part[kept & (lengths == k)].reshape(-1, k) for k in np.unique(lengths) if k]
 
 
 def _stay_at_ends(part: np.ndarray, lag: int, ends: np.ndarray) -> list[tuple[np.ndarray, int]]:
@@ -128,15 +157,18 @@ def _stay_at_ends(part: np.ndarray, lag: int, ends: np.ndarray) -> list[tuple[np
     return [(part[~ended], lag), (np.hstack((done, done[:, -1:].repeat(width - 1, 1))), width)]
 
 
-def _cells(spans: list[tuple[np.ndarray, int]], n: int) -> np.ndarray:
-    """Return ``source * n + target`` for every transition."""
+def _cells(spans: list[tuple[np.ndarray, int]], n: int, gaps: bool) -> np.ndarray:
+    """Return ``source * n + target`` for every transition. With ``gaps``, for the known ones."""
     pairs = [(part[..., :-lag].ravel(), part[..., lag:].ravel()) for part, lag in spans]
     size = sum(len(sources) for sources, _ in pairs)
     cells, done = np.empty(size, dtype=np.int32 if n * n < 2**31 else np.int64), 0
     for sources, targets in pairs:
         for start in range(0, len(sources), _CHUNK):  # Temporaries of this size stay in cache.
-            chunk = sources[start : start + _CHUNK] * n
-            chunk += targets[start : start + _CHUNK]
+            source, target = sources[start : start + _CHUNK], targets[start : start + _CHUNK]
+            chunk = source * n
+            chunk += target
+            if gaps:
+                chunk = chunk[(source != GAP) & (target != GAP)]
             cells[done : done + len(chunk)] = chunk
             done += len(chunk)
-    return cells
+    return cells[:done]

@@ -16,7 +16,7 @@ from voi_torch._runtime import plain_tensors
 from voi_torch.chains.linear import entry_rows
 from voi_torch.chains.names import locate
 from voi_torch.chains.rows import DenseRows, Rows
-from voi_torch.chains.validation import Chain, read_links
+from voi_torch.chains.validation import Chain, read_counts
 
 _MAX_REACHABILITY_STATES = 20_000
 
@@ -89,9 +89,8 @@ def sum_to_roots(parents: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 
 def _read_edges(transitions: Any) -> Chain:
-    """Read probabilities or counts. A state that is never left absorbs."""
-    chain = read_links(transitions, "The matrix")
-    return chain._replace(rows=chain.rows.absorb(chain.rows.row_sums() == 0))
+    """Read probabilities, or counts with the edges of the chain that ``from_counts`` makes."""
+    return read_counts(transitions, "The matrix")
 
 
 def _like_states(array: np.ndarray, rows: Rows, batch_shape: torch.Size) -> Tensor:
@@ -124,16 +123,27 @@ def _periods(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         return np.ones(batch * n, dtype=np.int64), np.ones(batch, dtype=bool)
     graph = rows.to_scipy()
     first, _ = find_classes(graph)
+    n_classes = (first == np.arange(batch * n)).reshape(batch, n).sum(axis=1)
+    return class_periods(within_classes(graph, first), first), n_classes == 1
+
+
+def within_classes(graph: sp.csr_array, first: np.ndarray) -> sp.csr_array:
+    """Drop the moves between classes, in place."""
     graph.data[first.take(entry_rows(graph)) != first.take(graph.indices)] = 0
     graph.eliminate_zeros()
-    is_first = first == np.arange(batch * n)
-    depth = sum_to_roots(search_from(graph, is_first.nonzero()[0]), np.ones_like(first))
+    return graph
+
+
+def class_periods(graph: sp.csr_array, first: np.ndarray) -> np.ndarray:
+    """Return each state's period, in a graph with no moves between classes."""
+    starts = (first == np.arange(len(first))).nonzero()[0]
+    depth = sum_to_roots(search_from(graph, starts), np.ones_like(first))
     # Each edge closes a walk whose length, up to a multiple of the period, is this lag.
     sources = entry_rows(graph)
     lags = depth.take(sources) + 1 - depth.take(graph.indices)
-    periods = np.zeros(batch * n, dtype=np.int64)
+    periods = np.zeros(len(first), dtype=np.int64)
     np.gcd.at(periods, first.take(sources), lags)
-    return periods.take(first), is_first.reshape(batch, n).sum(axis=1) == 1
+    return periods.take(first)
 
 
 @plain_tensors()

@@ -62,7 +62,8 @@ def read_chain(transitions: Any) -> Chain:
 
     Rounding is forgiven: an entry down to -1e-6 counts as zero, and a row may miss 1 by 0.001, or
     by as much as rounding its entries to two, three or four decimals explains (at most 0.04). A
-    graph stands for the random walk on it. A state that a table lists only as a column absorbs.
+    graph stands for the random walk on it. A state that a table lists only as a column gets
+    its row from ``_fill_rows``.
     """
     table = unwrap(transitions)
     (rows, batch_shape, states), sums = _read(table, "The transition matrix")
@@ -70,7 +71,7 @@ def read_chain(transitions: Any) -> Chain:
         return Chain(rows.walk(), batch_shape, states)
     if table.rowless is not None:
         rowless = torch.from_numpy(table.rowless).to(rows.device).view_as(sums)
-        rows, sums = rows.absorb(rowless), sums + rowless
+        rows, sums = _fill_rows(rows, rowless), sums + rowless
     if (sums - 1).abs().max() > _SUM_SLACK:
         narrow = isinstance(table.matrix, Tensor) and table.matrix.dtype == torch.bfloat16
         _check_row_sums(Chain(rows, batch_shape, states), sums, 2**-7 if narrow else _SUM_SLACK)
@@ -79,7 +80,43 @@ def read_chain(transitions: Any) -> Chain:
 
 def read_links(counts: Any, name: str = "The count matrix") -> Chain:
     """Check a matrix of counts or link weights. The result may share memory with the input."""
-    chain, sums = _read(unwrap(counts), name)
+    return _read_links(unwrap(counts), name)
+
+
+def read_counts(counts: Any, name: str = "The count matrix") -> Chain:
+    """Return what ``read_links`` does, with no empty row. A graph's isolated node absorbs."""
+    table = unwrap(counts)
+    chain = _read_links(table, name)
+    empty = chain.rows.row_sums() == 0
+    fill = Rows.absorb if table.are_links else _fill_rows
+    return chain._replace(rows=fill(chain.rows, empty))
+
+
+def _fill_rows(rows: Rows, empty: Tensor) -> Rows:
+    """Give the ``empty`` rows, ``[B, n]``, a total of 1. A state that something leads to absorbs.
+
+    A state that was never seen must change nothing. So it leads to all the seen states equally,
+    which keeps a uniform start uniform over them, and adds only an eigenvalue of 0. To keep sparse
+    rows sparse, only the first unseen state does so directly, and the others lead to it.
+    """
+    if not empty.any():
+        return rows
+    unseen = empty & (
+        rows.rmatmul(torch.ones_like(empty, dtype=rows.dtype)[..., None])[..., 0] == 0
+    )
+    if not unseen.any():
+        return rows.absorb(empty)
+    states, first = torch.arange(rows.shape[1], device=rows.device), unseen.int().argmax(1, True)
+    shares = (~unseen & unseen.any(1, keepdim=True)).to(rows.dtype)
+    shares /= shares.sum(1, keepdim=True).clamp(min=1)
+    onward = empty & ~(unseen & (states == first))
+    rows = rows.add_entries(torch.where(unseen, first, states), onward.to(rows.dtype))
+    rows = rows.transpose().add_entries(first.expand_as(empty), shares).transpose()
+    return rows.with_values(rows.values.contiguous())
+
+
+def _read_links(table: Table, name: str) -> Chain:
+    chain, sums = _read(table, name)
     empty = sums.sum(-1) == 0
     if empty.any():
         where = _member(int(empty.nonzero()[0]), chain.batch_shape)
