@@ -36,7 +36,8 @@ def _multiply(a: Any, b: Any) -> Any:
     return product
 
 
-def _power(matrix: Any, steps: int) -> Any:
+def matrix_power(matrix: Any, steps: int) -> Any:
+    """Raise a dense or SciPy stochastic matrix to a power of at least 1, by squaring."""
     result = matrix
     for bit in bin(steps)[3:]:
         result = _multiply(result, result)
@@ -53,9 +54,11 @@ def n_step(transitions: Any, steps: int) -> Tensor | Named:
     if steps == 0:
         power = rows.with_values(torch.zeros_like(rows.values)).walk()
     elif isinstance(rows, SparseRows):
-        power = read_table(_power(rows.to_scipy(), steps), "The power")[0].to_device(rows.device)
+        power = read_table(matrix_power(rows.to_scipy(), steps), "The power")[0].to_device(
+            rows.device
+        )
     else:
-        power = rows.with_values(_power(rows.values, steps))
+        power = rows.with_values(matrix_power(rows.values, steps))
     return chain._replace(rows=power).matrix()
 
 
@@ -76,7 +79,7 @@ def evolve(transitions: Any, distribution: Any, steps: int = 1) -> Tensor:
         dense = rows.values
         if isinstance(rows, SparseRows):
             dense = torch.from_numpy(rows.to_scipy().toarray()).to(rows.device).unsqueeze(0)
-        columns = _power(dense, steps).mT @ columns
+        columns = matrix_power(dense, steps).mT @ columns
     else:
         for _ in range(steps):
             columns = rows.rmatmul(columns)

@@ -78,11 +78,11 @@ def solve_dense(rates: Tensor, roots: Tensor) -> Tensor:
     return mass / add_up(mass, roots, n).gather(1, roots)
 
 
-def eliminate(rates: Tensor, n_targets: int) -> Tensor:
+def eliminate(rates: Tensor) -> Tensor:
     """Eliminate the states of ``[B, n, c]`` in turn, in place, and return their outflows.
 
-    Each row is left with where its state goes among the later columns. Only the first
-    ``n_targets`` columns hold rates. Any others are carried along.
+    Each row is left with where its state goes among the later columns, and each column with the
+    rates into its state from the later rows.
     """
     n = rates.shape[1]
     outflow = rates.new_zeros(rates.shape[:2])
@@ -93,7 +93,7 @@ def eliminate(rates: Tensor, n_targets: int) -> Tensor:
             row, column = rates[:, k : k + 1, k + 1 :], rates[:, k + 1 :, k : k + 1]
             row += rates[:, k : k + 1, start:k] @ rates[:, start:k, k + 1 :]
             column += rates[:, k + 1 :, start:k] @ rates[:, start:k, k : k + 1]
-            outflow[:, k] = rates[:, k, k + 1 : n_targets].sum(1)
+            outflow[:, k] = rates[:, k, k + 1 :].sum(1)
             row /= outflow[:, k, None, None].clamp(min=_TINY)
         rates[:, stop:, stop:].baddbmm_(rates[:, stop:, start:stop], rates[:, start:stop, stop:])
     return outflow
@@ -102,7 +102,7 @@ def eliminate(rates: Tensor, n_targets: int) -> Tensor:
 def _gth_logs(rates: Tensor) -> Tensor:
     """Return unnormalised log-probabilities ``[B, n]``, overwriting ``rates``."""
     n = rates.shape[-1]
-    outflow = eliminate(rates, n)
+    outflow = eliminate(rates)
     logs, log_outflow = torch.zeros_like(outflow), outflow.clamp(min=_TINY).log()
     for k in reversed(range(n - 1)):
         inflow = (logs[:, k + 1 :] + rates[:, k + 1 :, k].log()).logsumexp(-1)

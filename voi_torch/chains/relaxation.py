@@ -12,18 +12,23 @@ from voi_torch._runtime import plain_tensors, warn
 from voi_torch.chains.balance import MAX_FACTOR_WORK, reversible_logs, solve_sparse
 from voi_torch.chains.elimination import without_loops
 from voi_torch.chains.linear import Envelope, entry_rows
+from voi_torch.chains.resolvent import NARROW_GAP, decay_rates
 from voi_torch.chains.rows import Rows
 from voi_torch.chains.states import read_count
 from voi_torch.chains.stationary import long_run
-from voi_torch.chains.structure import find_classes, period, plainly_irreducible
+from voi_torch.chains.structure import (
+    class_periods,
+    find_classes,
+    period,
+    plainly_irreducible,
+    within_classes,
+)
 from voi_torch.chains.validation import read_chain
 
 #: Up to this many states, all the eigenvalues cost about as much as an iteration for a few.
 _DENSE_STATES = 600
 _RESTARTS = 30
 _ROUGH = 1e-3
-#: Rounding hides any smaller gap between an eigenvalue and the unit circle.
-_LEAST_GAP = 1e-12
 
 
 @plain_tensors()
@@ -31,7 +36,8 @@ def timescales(transitions: Any, k: int = 5) -> Tensor:
     """Return the ``k`` slowest implied timescales ``-1 / log|λ|``, in steps, ``[..., k]``.
 
     The stationary eigenvalue is left out, so ``n`` states have at most ``n - 1``. A timescale is
-    infinite for each further closed class, and for the cycle of a periodic chain.
+    infinite for each further closed class, and for the cycle of a periodic chain. Any other is
+    finite, or else NaN with a warning.
     """
     rows, batch_shape, _ = read_chain(transitions)
     found = slowest(rows, min(read_count(k, "k", 1), rows.shape[1] - 1))
@@ -48,14 +54,26 @@ def slowest(rows: Rows, k: int) -> Tensor:
     if n <= _DENSE_STATES and plainly_irreducible(chain):
         moduli = torch.linalg.eigvals(chain.values).abs()
     elif (moduli := _of_full_chain(chain, k + 1)) is None:
-        moduli = torch.from_numpy(_by_class(chain.to_scipy(), k + 1)).view(batch, n)
-    moduli = moduli.topk(k + 1).values[:, 1:]
-    times = (-1 / moduli.log()).masked_fill_(moduli > 1 - _LEAST_GAP, torch.inf)
-    return times.to(rows.device, rows.dtype)
+        moduli = chain.values.new_ones(batch, k + 1)
+    rates = -moduli.topk(k + 1).values.log().to(rows.device)
+    # Only the structure can tell an eigenvalue on the unit circle from one that is near it.
+    if len(unclear := (rates[:, 1] < NARROW_GAP).nonzero().flatten()):
+        found = _by_class(chain.select(unclear).to_scipy(), k + 1).reshape(-1, n)
+        # An unknown rate may be the smallest but for the zeros.
+        order = np.nan_to_num(found, nan=np.finfo(float).tiny).argsort(axis=1)[:, : k + 1]
+        rates[unclear] = torch.from_numpy(np.take_along_axis(found, order, 1)).to(rows.device)
+    times = rates[:, 1:].abs().reciprocal().to(rows.dtype)
+    if (lost := ~times.isfinite() & (rates[:, 1:] != 0)).any():
+        warn(
+            "Some timescales are NaN. They lie too close together to be found, or are too long for "
+            f"{rows.dtype} or for a chain of this size.",
+            RuntimeWarning,
+        )
+    return times.masked_fill_(lost, torch.nan)
 
 
 def _of_full_chain(chain: Rows, k: int) -> Tensor | None:
-    """Iterate on one large dense chain as it is stored, scaled as in ``_balanced``."""
+    """Iterate on one large dense chain as it is stored, scaled as in ``_by_class``."""
     if chain.shape[0] > 1 or chain.shape[1] <= 4 * k or not plainly_irreducible(chain):
         return None
     root = long_run(chain)[0].clamp(min=1e-300).sqrt_()
@@ -64,71 +82,92 @@ def _of_full_chain(chain: Rows, k: int) -> Tensor | None:
 
 
 def _by_class(chain: sp.csr_array, k: int) -> np.ndarray:
-    """Return at least ``k`` of each class's largest moduli, in the places of its states.
+    """Return at least ``k`` of each class's smallest rates ``-log|λ|``, in its states' places.
 
     An iteration on the whole chain would find only one copy of a value that classes share.
     """
-    roots = find_classes(chain)[0]
-    sizes = np.bincount(roots).take(roots)
-    order = np.lexsort((roots, sizes))
-    chain, sizes = _balanced(chain, roots)[order][:, order], sizes.take(order)
-    moduli, start = np.zeros(len(order)), 0
-    while start < len(order):
+    roots, closed = find_classes(chain)
+    n, sizes = len(roots), np.bincount(roots).take(roots)
+    exits = np.zeros(n)
+    if not closed.all():
+        sources = entry_rows(chain)
+        exits = np.bincount(sources, chain.data * (roots[sources] != roots[chain.indices]), n)
+        within_classes(chain, roots)  # This changes no eigenvalue.
+    order, logs = np.lexsort((roots, sizes)), _stationary_logs(chain, roots)
+    # Nor does scaling by the root of the stationary mass. Unscaled, those of a queue with drift are
+    # lost to rounding.
+    scales = np.exp((logs.take(entry_rows(chain)) - logs.take(chain.indices)) / 2)
+    scaled = sp.csr_array((chain.data * scales, chain.indices, chain.indptr), shape=chain.shape)
+    values = np.empty(n, dtype=complex)
+    values[order] = _eigenvalues(scaled[order][:, order], sizes.take(order), k)
+    with np.errstate(divide="ignore"):
+        rates = -np.log(np.abs(values))
+    narrow = rates < NARROW_GAP
+    n_narrow = np.bincount(roots, narrow, n).take(roots)
+    # A closed class has as many eigenvalues on the unit circle as its period, and others have none.
+    on_circle = closed * (class_periods(chain, roots) if (closed & (n_narrow > 1)).any() else 1)
+    rates[narrow] = 0
+    alone = narrow & (sizes == 1)
+    rates[alone] = -np.log1p(-exits[alone])
+    unresolved = (n_narrow > on_circle) & (sizes > 1)
+    for start in np.flatnonzero((unresolved & (roots == np.arange(n)))[order]):
+        states = order[start : start + sizes[order[start]]]
+        block, rough = chain[states][:, states], values[states[narrow[states]]]
+        slow = decay_rates(block, exits[states], logs[states], rough, on_circle[states[0]], k)
+        rates[states] = np.append(slow, np.sort(rates[states[~narrow[states]]]))[: len(states)]
+    return rates
+
+
+def _eigenvalues(chain: sp.csr_array, sizes: np.ndarray, k: int) -> np.ndarray:
+    """Return at least the ``k`` largest eigenvalues of each block, for blocks in order of size."""
+    values, start = np.zeros(len(sizes), dtype=complex), 0
+    while start < len(sizes):
         size = int(sizes[start])
         if size > max(_DENSE_STATES, 4 * k):
             stop = start + size
-            found = _iterate(chain[start:stop, start:stop], k)
+            found = _iterate(chain[start:stop, start:stop], k)[:size]
         else:
             last = int(sizes.searchsorted(size, "right"))
             stop = min(last, start + size * max(1, 2**22 // size**2))
             part, blocks = chain[start:stop], np.zeros((stop - start, size))
             blocks[entry_rows(part), (part.indices - start) % size] = part.data
-            found = np.abs(np.linalg.eigvals(blocks.reshape(-1, size, size))).ravel()
-        moduli[order[start : start + len(found)]] = found
+            found = np.linalg.eigvals(blocks.reshape(-1, size, size)).ravel()
+        values[start : start + len(found)] = found
         start = stop
-    return moduli
+    return values
 
 
-def _balanced(chain: sp.csr_array, roots: np.ndarray) -> sp.csr_array:
-    """Drop the moves between classes, and scale each state by the root of its stationary mass.
-
-    Neither changes an eigenvalue. Unscaled, those of a queue with drift are lost to rounding.
-    """
-    chain.data[roots.take(entry_rows(chain)) != roots.take(chain.indices)] = 0
-    chain.eliminate_zeros()
+def _stationary_logs(chain: sp.csr_array, roots: np.ndarray) -> np.ndarray:
+    """Return the logarithms of each class's stationary distribution, up to a constant."""
     rates = without_loops(chain.copy())
-    if rates.nnz:
-        if (logs := reversible_logs(rates, roots)) is None:
-            logs = np.log(solve_sparse(rates, roots).clip(min=1e-300))
-        chain.data *= np.exp((logs.take(entry_rows(chain)) - logs.take(chain.indices)) / 2)
-    return chain
+    if not rates.nnz:
+        return np.zeros(len(roots))
+    logs = reversible_logs(rates, roots)
+    return np.log(solve_sparse(rates, roots).clip(min=1e-300)) if logs is None else logs
 
 
 def _iterate(block: sp.csr_array, k: int) -> np.ndarray:
-    """Return at least the ``k`` largest moduli of one large class, or NaN."""
+    """Return at least the ``k`` largest eigenvalues of one large class, or NaN."""
     n = block.shape[0]
     product = block.toarray() if 4 * block.nnz > n * n else block
     if len(values := _arnoldi(product, k)) >= k:
-        return np.abs(values)
+        return values
     if n <= 3 * _DENSE_STATES:
-        return np.abs(np.linalg.eigvals(block.toarray()))
+        return np.linalg.eigvals(block.toarray())
     envelope = Envelope(block)
     # Those of a slow chain crowd near 1.
     can_factorise = envelope.steps * block.nnz <= MAX_FACTOR_WORK / 100
     if can_factorise and len(values := _near_the_edge(block, envelope, k)) >= k:
         if (turns := int(period(block))) > 1:  # Each turn of the cycle repeats them.
-            return np.abs(values[np.abs(np.angle(values)) < np.pi / turns]).repeat(turns)
+            first = values[np.abs(np.angle(values)) < np.pi / turns]
+            return np.outer(first, np.exp(2j * np.pi * np.arange(turns) / turns)).ravel()
         # A chain that nearly alternates between two sides has more of them near -1.
-        values = np.concatenate((values, _near_the_edge(-block, envelope, k)))
-        return np.abs(values[values.real > 0])
+        opposite = -_near_the_edge(-block, envelope, k)
+        return np.concatenate((values[values.real > 0], opposite[opposite.real < 0]))
     # Those of sampling noise fill a disc. Far inside the unit circle, its rough radius will do.
-    moduli = np.abs(_arnoldi(product, k, _ROUGH, restarts=10 * _RESTARTS))
-    if len(moduli) >= k and moduli.min() < 1 - 20 * _ROUGH:
-        return moduli
-    warn(
-        "The slowest timescales lie too close together to be found, and are NaN.",
-        RuntimeWarning,
-    )
+    values = _arnoldi(product, k, _ROUGH, restarts=10 * _RESTARTS)
+    if len(values) >= k and np.abs(values).min() < 1 - 20 * _ROUGH:
+        return values
     return np.full(k, np.nan)
 
 
