@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse
 import torch
 
+from benchmarks import cases
 from benchmarks.control_tasks import TASKS
 from tests import oracle
 from voi_torch import KLTerm, TransitionCounts, aggregate
@@ -50,6 +51,77 @@ def test_hidden_states_are_found_from_the_groups_of_their_successors(device, see
 
 def test_steps_with_no_structure_give_one_group():
     assert aggregate([StepTerm(ring_steps(1, 200, 2000, 0)[0], n_actions=2)]).n_groups == 1
+
+
+def spread_over_actions(counts, n_actions, n_endings, seed):
+    """Give each counted step a random action, and let a tenth of them end in one of some ways."""
+    rng, steps, n = np.random.default_rng(seed), counts.tocoo(), counts.shape[0]
+    states, outcomes = (x.repeat(steps.data.astype(int)) for x in (steps.row, steps.col))
+    if n_endings:
+        outcomes[::10] = n + rng.integers(n_endings, size=len(outcomes[::10]))
+    columns = outcomes * n_actions + rng.integers(n_actions, size=len(states))
+    shape = n, (n + n_endings) * n_actions
+    return StepTerm(
+        scipy.sparse.csr_array((np.ones(len(states)), (states, columns)), shape), n_actions
+    )
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("n_actions", "n_endings"), [(1, 0), (1, 2), (3, 1)])
+@pytest.mark.parametrize("make", [cases.blocks, cases.metastable])
+def test_steps_show_the_blocks_that_their_chain_shows(make, n_actions, n_endings, seed):
+    case = make(2000, 8, seed, steps_per_state=40)
+
+    result = aggregate([spread_over_actions(case.matrix, n_actions, n_endings, seed)])
+
+    assert result.n_groups == 8
+    assert oracle.ari(case.truth, result.labels) > 0.95
+
+
+def turning_steps(seed, m=4, n=200):
+    """Action ``a`` leads ``a`` blocks on, so that the chain of all actions has no blocks."""
+    rng, states, table = np.random.default_rng(seed), np.arange(n), np.zeros((n, n, m))
+    for action in [*range(m)] * 5:
+        successors = np.roll(rng.permuted(states.reshape(-1, m), axis=0), -action, 1)
+        table[states, successors.ravel(), action] += 1
+    return table.reshape(n, -1), states % m
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("start", [None, np.zeros(200), np.arange(200) // 100])
+def test_blocks_that_only_single_actions_show_are_found(device, start, seed):
+    table, truth = turning_steps(seed)
+
+    result = aggregate([StepTerm(torch.tensor(table, device=device), 4)], start=start)
+
+    assert oracle.ari(truth, result.labels.cpu()) == 1
+
+
+def test_only_the_members_of_a_batch_that_need_another_start_get_it():
+    noise = np.random.default_rng(0).poisson(0.025, (200, 800))
+    table, truth = turning_steps(0)
+    plain = 1.0 * (truth[:, None] == truth.repeat(4))
+
+    result = aggregate([StepTerm(np.stack([plain, noise, table]), 4)])
+
+    assert result.labels.tolist() == [truth.tolist(), [0] * 200, truth.tolist()]
+
+
+@pytest.mark.parametrize("n_actions", [1, 3])
+@pytest.mark.parametrize(("n", "per_state"), [(16, 2), (16, 5), (40, 5), (300, 10), (2000, 30)])
+def test_no_start_makes_groups_of_noise(n, per_state, n_actions):
+    for seed in range(1 + 100 // n):
+        counts = cases.blocks(n, 1, seed, steps_per_state=per_state).matrix
+        terms = [spread_over_actions(counts, n_actions, 1, seed)]
+
+        assert aggregate(terms).n_groups == aggregate(terms, start=np.arange(n) % 8).n_groups == 1
+
+
+def test_steps_that_all_end_the_episode_are_grouped_by_their_endings():
+    rows = np.hstack([np.zeros((6, 12)), [[30, 0, 0, 30], [0, 30, 30, 0]] * 3])
+
+    assert aggregate([StepTerm(rows, 2)]).labels.tolist() == [0, 1] * 3
+    assert aggregate([StepTerm(np.hstack([rows[:, :12], np.full((6, 4), 30)]), 2)]).n_groups == 1
 
 
 def test_max_groups_caps_the_groups():

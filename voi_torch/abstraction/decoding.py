@@ -1,18 +1,15 @@
 """Decoding: finding the hidden states behind many observations."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from voi_torch.abstraction.dynamics import dynamics_terms
 from voi_torch.aggregator import Aggregation
 from voi_torch.latent.terms import count_terms
 from voi_torch.mdp.experience import Experience, number_distinct
 
 MAX_CLASSES = 256
-_SPECTRAL_VISITS, _SPECTRAL_CLASSES = 4, 12
 # With fewer effective successors than the first, no hidden state has many observations. From the
 # second on, a state's own counts say so little that even rough classes help.
 _MAYBE_NOISY, _CLEARLY_NOISY = 3.5, 12.0
@@ -68,24 +65,16 @@ def decode(
     """Group the states whose counts could have come from one hidden state.
 
     Args:
-        fit: ``aggregate``, or the ``fit`` of a ``VoIAggregator``. Its last result is the decoding.
+        fit: ``aggregate``, or the ``fit`` of a ``VoIAggregator``. Its result is the decoding.
         start: Classes to continue from, ``[n]``, with -1 for a new state.
         settled: Keep ``start`` as it is, and only say how sure its classes are.
     """
     e, settled = experience, settled and start is not None
     most = min(MAX_CLASSES, max(e.n_states // 2, 2))
-    improve = partial(fit, count_terms(e, with_rewards), max_groups=most, seed=seed)
-    # New states start in a class of their own.
-    result = improve(start=None if start is None else start + 1, effort=0 if settled else 1)
-    if not (settled or result.labels.any()) and e.weights.sum() >= _SPECTRAL_VISITS * e.n_states:
-        # Nothing told the states apart, so their successors' classes could not. Their raw
-        # successors may.
-        m = min(_SPECTRAL_CLASSES, most)
-        left, start = e.visits > 0, np.zeros(e.n_states, dtype=np.int64)
-        terms = dynamics_terms(e, lag=1, seed=seed)
-        rough = fit(terms, m, weights=e.visits[left], max_groups=m, effort=0, seed=seed)
-        start[left] = rough.labels.cpu().numpy()
-        result = improve(start=start, effort=3)
+    # New states start in a class of their own. A single class is nothing to continue from.
+    start = start + 1 if start is not None and (settled or start.max() > 0) else None
+    terms = count_terms(e, with_rewards)
+    result = fit(terms, max_groups=most, start=start, effort=0 if settled else 1, seed=seed)
     own, psi = result.labels.unsqueeze(1), result.psi
     candidates = psi.scatter(1, own, 2).topk(min(3, psi.shape[1])).indices
     chances = psi.gather(1, candidates).cpu().numpy().astype(np.float64)

@@ -1,7 +1,5 @@
 """``aggregate``: read a chain, hand it to the right part of the solver, and wrap the result."""
 
-import math
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -14,9 +12,9 @@ from voi_torch.aggregator.options import Options
 from voi_torch.aggregator.result import Aggregation
 from voi_torch.aggregator.soft import fit_soft
 from voi_torch.chains.rows import membership
+from voi_torch.solver.block_search import partition_steps
 from voi_torch.solver.choice import Rule
 from voi_torch.solver.free_energy import FreeEnergy, Penalty, Trace
-from voi_torch.solver.mixture import fit_mixture
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.regroup import merge_down
 from voi_torch.solver.search import place_weightless
@@ -179,15 +177,13 @@ def _solve_mixture(
     if start is not None and start.ndim == 3:
         start = start.argmax(-1)
     problem = given.problem
-    describe = partial(StepMixture, Steps(cast("tuple[CountTerm, ...]", problem.terms)))
-    ones = torch.ones_like(problem.weights, dtype=torch.float32)
-    labels = torch.zeros_like(ones, dtype=torch.int64) if start is None else start
-    if rounds := math.ceil(options.effort * (48 if start is None else 12)):
-        psi = membership(labels, ones, int(labels.max()) + 1)
-        labels = fit_mixture(describe, psi, capacity, options.seed, rounds).argmax(-1)
+    steps = Steps(cast("tuple[CountTerm, ...]", problem.terms))
+    labels = torch.zeros_like(steps.seen, dtype=torch.int64) if start is None else start
+    if options.effort:
+        labels = partition_steps(steps, capacity, options.seed, start, options.effort)
         labels = _numbered(problem, labels, start)
-    psi = membership(labels, ones, int(labels.max()) + 1)
-    psi = describe(psi).posterior().to(problem.weights)
+    psi = membership(labels, torch.ones_like(steps.seen), int(labels.max()) + 1)
+    psi = StepMixture(steps, psi).posterior().to(problem.weights)
     beta = torch.ones_like(psi[:, 0, 0])
     return _soft_result(given, psi, beta, beta > 0, labels=labels)
 

@@ -1,5 +1,12 @@
-"""The search for blocks in scarce counts, from the starts to the final labels."""
+"""The search for blocks in scarce counts, from the starts to the final labels.
 
+A state is described by its counts to and from groups, so a fit can only improve groups that already
+say something. It is therefore tried from one start after another, until the groups that it finds
+pass the test of ``Mixture.pays``. An MDP starts from the blocks of its chain.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -7,14 +14,18 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import Rows, membership
-from voi_torch.solver.block_checks import block_table, explained, misfit
+from voi_torch.solver.block_checks import are_few, block_table, explained, misfit
 from voi_torch.solver.block_start import degree_start, set_apart, spectral_start
 from voi_torch.solver.blocks import ChainMixture, choose_blocks, row_problem
 from voi_torch.solver.choice import Choice
 from voi_torch.solver.mixture import fit_mixture
 from voi_torch.solver.problem import group_totals
 from voi_torch.solver.regroup import close_gaps
+from voi_torch.solver.steps import StepMixture, Steps
 from voi_torch.solver.tracking import track
+
+#: A start has this many groups if their number is not given. Splits and merges find the rest.
+_FIRST_GROUPS = 16
 
 
 class Doubts(NamedTuple):
@@ -47,6 +58,54 @@ def partition_blocks(
             marked, _fit(links.select(marked), psi, n_groups, max_groups, seed)[0]
         )
     return links, blocks, doubts
+
+
+def partition_steps(
+    steps: Steps, max_groups: int, seed: int, start: Tensor | None, effort: float
+) -> Tensor:
+    """Return the labels of the groups that count terms pay for, ``[B, n]``."""
+    m = min(_FIRST_GROUPS, max_groups)
+
+    def fit(part: Steps, first: Tensor) -> tuple[Choice, Tensor]:
+        rounds = math.ceil(effort * (12 if first is start else 48))
+        psi = membership(first, torch.ones_like(part.seen), int(first.max()) + 1)
+        psi = fit_mixture(partial(StepMixture, part), psi, max_groups, seed, rounds)
+        mixture = StepMixture(part, psi)
+        pays = mixture.pays(part.own)
+        return Choice(mixture.labels * pays.unsqueeze(1), pays), ~pays
+
+    def by_chain(part: Steps) -> Tensor:
+        if part.moves is None or not part.links.row_sums().any(1).all():
+            return torch.zeros_like(part.seen, dtype=torch.int64)
+        return partition_blocks(part.links, None, max_groups, seed, None)[1].labels
+
+    def by_action(part: Steps) -> Tensor:
+        """Actions that lead apart can add up to a chain with no blocks."""
+        assert part.moves is not None
+        rows = part.moves.rows.to(torch.float32)
+        return spectral_start(part.links, rows.row_sums(), m, seed, rows)[0].argmax(-1)
+
+    starts = [by_chain] if start is None else [lambda _: start, by_chain]
+    if steps.moves and steps.moves.n_actions > 1 and not are_few(steps.links.row_sums()).all():
+        starts.append(by_action)
+    return _first_found(steps, fit, starts).labels
+
+
+def _first_found[T: (Rows, Steps)](
+    counts: T,
+    fit: Callable[[T, Tensor], tuple[Choice, Tensor]],
+    starts: Sequence[Callable[[T], Tensor]],
+) -> Choice:
+    """Fit from each start in turn, for the members in which ``fit`` has found nothing so far."""
+    choice, lost = fit(counts, starts[0](counts))
+    for start in starts[1:]:
+        if not len(members := lost.nonzero().squeeze(1)):
+            break
+        part = counts.select(members)
+        again, lost[members] = fit(part, start(part))
+        found = ~lost[members]
+        choice = choice.replace(members[found], Choice(*(x[found] for x in again)))
+    return choice
 
 
 def _self_transition_caps(counts: Rows) -> tuple[Tensor, Tensor]:
@@ -87,21 +146,17 @@ def _fit_links(
 ) -> tuple[Choice, Doubts]:
     """Fit the block likelihood."""
     n, totals = links.shape[1], links.row_sums()
-    m = min(n_groups or min(16, max_groups), n)
+    m = min(n_groups or min(_FIRST_GROUPS, max_groups), n)
     if start is None:
         psi, excess = spectral_start(links, totals, m, seed)
     else:
         psi = membership(start, torch.ones_like(totals), n_groups or int(start.max()) + 1)
         excess = torch.zeros_like(totals[:, 0])
-    choice, lost = _fit(links, psi, n_groups, max_groups, seed)
-    if len(members := lost.nonzero().squeeze(1)):
-        part = links.select(members)
-        again, lost[members] = _fit(part, degree_start(part, m), n_groups, max_groups, seed)
-        found = ~lost[members]
-        choice = choice.replace(members[found], Choice(*(x[found] for x in again)))
+    fit = partial(_fit, n_groups=n_groups, max_groups=max_groups, seed=seed)
+    choice = _first_found(links, fit, [lambda _: psi, partial(degree_start, m=m)])
     if not totals.all():
         choice = choice._replace(labels=assign_unvisited(links, choice.labels))
-    doubtful, rough = excess > 0, torch.zeros_like(lost)
+    doubtful, rough = excess > 0, torch.zeros_like(choice.clear)
     if n_groups or doubtful.any():
         table = block_table(links, choice.labels)
         doubtful &= ~choice.clear | (explained(table) < 0.9 * excess)

@@ -40,14 +40,26 @@ class _Unscaled(Problem):
         return Groups(torch.ones_like(self.weights[:, :1]), (self._arrivals,))
 
 
-def spectral_start(links: Rows, totals: Tensor, m: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Return a soft start, and the part of the spectrum that stands above the noise, ``[B]``."""
+def spectral_start(
+    links: Rows, totals: Tensor, m: int, seed: int, rows: Rows | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return a soft start, and the part of the spectrum that stands above the noise, ``[B]``.
+
+    Args:
+        links: The counts from state to state.
+        totals: The counts of each state, ``[B, n]``.
+        m: The number of groups.
+        seed: Fixes the result.
+        rows: The same counts with a column for each action and outcome, to take the spectrum of.
+    """
+    rows, n = rows or links, totals.shape[1]
     # Pure noise reaches (√rows + √columns)² / counts.
-    edge = 4 * (totals > 0).sum(1) / floored(totals.sum(1))
+    edge = (1 + (rows.shape[2] / n) ** 0.5) ** 2 * (totals > 0).sum(1) / floored(totals.sum(1))
     # Rarely seen states would give vectors of their own, so they count as seen half the usual.
     totals = totals.maximum(floored(2 / edge.unsqueeze(1)))
     arrivals = links.transpose().row_sums().unsqueeze(-1)
-    problem, n = _Unscaled(links, totals, arrivals), totals.shape[1]
+    columns = arrivals if rows is links else rows.transpose().row_sums().unsqueeze(-1)
+    problem = _Unscaled(rows, totals, columns)
     # A random start holds a share m / n of the structure, so large chains need a step more.
     n_steps = 4 + (n > 2000 * m)
 

@@ -12,7 +12,7 @@ from voi_torch.solver.mixture import Cuts, Mixture
 from voi_torch.solver.problem import Groups, Problem, group_totals
 from voi_torch.solver.regroup import best_partners, propose_splits, split_directions
 from voi_torch.solver.schedule import noise
-from voi_torch.solver.terms import KLTerm, floored, plogp
+from voi_torch.solver.terms import KLTerm, floored
 
 #: Cuts are found on a sample of about this many states a group.
 _SAMPLE = 64
@@ -87,12 +87,7 @@ def choose_blocks(links: Rows, labels: Tensor, max_groups: int, seed: int) -> Ch
     count, sharp, clear = find_knee(measure_curve(mixture.unpriced, labels, slots, gains), n)
     count = count.where(sharp, used[:, 0]).minimum(used[:, 0])
 
-    # Groups that were fitted to noise together can each look worth keeping. The whole must pay too.
-    table = groups.sums[0][:, :m].double()
-    saved = _entropy(table.sum(1)) + _entropy(table.sum(2)) - _entropy(table.flatten(1))
-    saved -= _entropy(groups.alpha)
-    rates = (used[:, 0] - 1) ** 2 / 2 * (table.sum((1, 2)) / used[:, 0] ** 2).clamp(min=4).log()
-    count = count.where(saved > rates + 6, 1)
+    count = count.where(mixture.pays(mixture.parts[:, 0]), 1)
     if (capped := count >= max_groups).any():
         further = mixture.cuts(labels, groups, seed, torch.zeros_like(price), capped).gain
         clear &= ~capped | (further <= 0).all(1)
@@ -103,8 +98,3 @@ def row_problem(links: Rows) -> Problem:
     """Describe each state by its counts to every state, noise and all."""
     batch, n, _ = links.shape
     return Problem(links.values.new_full((batch, n), 1 / n), [KLTerm(links)])
-
-
-def _entropy(counts: Tensor) -> Tensor:
-    """Return the entropy of each row of ``[B, c]``, times its total."""
-    return plogp(counts.sum(1)) - plogp(counts).sum(1)

@@ -25,6 +25,9 @@ from voi_torch.solver.regroup import (
 from voi_torch.solver.terms import KLTerm, Merges, own, plogp
 from voi_torch.solver.updates import normalised_exp_
 
+#: The log Bayes factor by which groups must beat one group: decisive, on Jeffreys's scale.
+_DECISIVE = math.log(100)
+
 
 class Cuts(NamedTuple):
     """A way to cut every group of a mixture in two."""
@@ -76,11 +79,24 @@ class Mixture(Problem):
 
     def evidence(self, groups: Groups) -> Tensor:
         """Return the log evidence of each group, ``[B, m]``, in float64."""
-        sums, prior = groups.sums[0].double(), self.prior.double()
-        cells = (sums + prior).lgamma_().sub_(prior.lgamma()).sum(1)
-        totals = (self.parts.double() @ sums).add_(self.prior_mass).lgamma_()
-        totals -= math.lgamma(self.prior_mass)
-        return cells - totals.sum(1) + groups.alpha.double().clamp(min=1).lgamma_()
+        return self._log_marginal(groups.sums[0]) + groups.alpha.double().clamp(min=1).lgamma_()
+
+    def pays(self, own: Tensor) -> Tensor:
+        """Say whether the present groups, which must be hard, beat one group decisively, ``[B]``.
+
+        Groups that were fitted to noise together can each look worth keeping, so the whole is
+        tested too: by its Bayes factor against the overall frequencies, which must also pay for
+        naming each state's group.
+
+        Args:
+            own: Ones for the multinomials of the states' own steps, ``[p]``. The arrivals are the
+                same steps again.
+        """
+        sums, sizes = self.groups.sums[0], self.groups.alpha.double()
+        sums = sums * (own @ self.parts).unsqueeze(1)
+        together = (sums.sum(2).double() * (self.prior[..., 0] / self.prior_mass).log()).sum(1)
+        apart = (self._log_marginal(sums) + plogp(sizes)).sum(1) - plogp(sizes.sum(1))
+        return apart - together > _DECISIVE
 
     def merges(self, groups: Groups) -> Merges:
         """Return the evidence that merging loses. The bounds only rank the partners."""
@@ -148,6 +164,13 @@ class Mixture(Problem):
         odds = own(self.rows.matmul(leave - stay), labels) + (leaving - staying).gather(1, labels)
         # Subnormal chances would slow every product.
         return odds.clamp_(min=-30).sigmoid_()
+
+    def _log_marginal(self, sums: Tensor) -> Tensor:
+        """Return the Dirichlet-multinomial log probability of each group's counts, ``[B, m]``."""
+        sums, prior = sums.double(), self.prior.double()
+        cells = (sums + prior).lgamma_().sub_(prior.lgamma()).sum(1)
+        totals = (self.parts.double() @ sums).add_(self.prior_mass).lgamma_()
+        return cells - totals.sub_(math.lgamma(self.prior_mass)).sum(1)
 
     def _totals(self, sums: Tensor) -> Tensor:
         """Give each column of ``sums``, ``[B, c, m]``, the total of its multinomial."""

@@ -1,6 +1,7 @@
 """An MDP's counts: the terms that hold them, and the mixture that they make."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -42,9 +43,11 @@ class Steps:
 
     The ``fixed`` columns come first and hold the outcomes that are no state. The ``repeated``
     columns follow once for each group. Both name the multinomial of each column.
+    ``own`` says of each multinomial whether it counts a state's own steps, and not its arrivals.
     """
 
     def __init__(self, terms: Sequence[CountTerm]) -> None:
+        self.terms, own = terms, []
         self.shape = batch, n = terms[0].rows.shape[:2]
         self.fixed = self.repeated = torch.arange(0, device=terms[0].rows.device)
         self.n_parts = 0
@@ -62,6 +65,7 @@ class Steps:
             actions = torch.arange(k, device=rows.device) + self.n_parts
             self.fixed = torch.cat([self.fixed, actions.repeat((rows.shape[2] - first) // k)])
             self.n_parts += k
+            own += [True] * k + [False] * (first > 0)
             if first:
                 # The group and the action by which a state was reached are one more multinomial.
                 arrivals = (
@@ -82,6 +86,27 @@ class Steps:
         cell = part.add_(self.state, alpha=self.n_parts).unsqueeze(0)
         self.totals = group_totals(self.counts, cell, batch * n * self.n_parts).view(batch, n, -1)
         self.seen = self.totals.any(-1).float()
+        self.own = self.seen.new_tensor(own)
+
+    def select(self, members: Tensor) -> Steps:
+        """Return these members of the batch, whose indices are distinct and in order."""
+        if len(members) == self.shape[0]:
+            return self
+        return Steps([term.with_rows(term.rows.select(members)) for term in self.terms])
+
+    @cached_property
+    def moves(self) -> StepTerm | None:
+        """The first term that has next states, if any does."""
+        return next((term for term in self.terms if isinstance(term, StepTerm)), None)
+
+    @cached_property
+    def links(self) -> SparseRows:
+        """The counts of ``moves`` from state to state, under any action."""
+        assert self.moves is not None
+        (batch, n), rows, k = self.shape, self.moves.rows.to_sparse(), self.moves.n_actions
+        state, outcome = rows.row_indices.long(), rows.indices.long() % rows.shape[2] // k
+        kept = (outcome < n).nonzero().squeeze(1)
+        return _tabulate(state[kept] * n + outcome[kept], rows.values[kept].float(), batch, n, n)
 
     def by_group(self, labels: Tensor, m: int) -> tuple[SparseRows, Tensor]:
         """Return the ``rows`` and the ``parts`` of the mixture with these ``m`` groups."""
@@ -90,11 +115,16 @@ class Steps:
         c = len(part)
         starts = labels.flatten() * len(self.repeated) + len(self.fixed)
         keys = torch.nn.functional.pad(starts, (0, 1)).index_select(0, self.other).add_(self.place)
-        keys, cell = keys.add_(self.state, alpha=c).unique(return_inverse=True)
-        counts, row = group_totals(self.counts, cell.unsqueeze(0), len(keys))[0], keys // c
-        columns = keys.sub_(row - row // n, alpha=c)
-        parts = membership(part, torch.ones_like(part, dtype=counts.dtype), self.n_parts).T
-        return SparseRows(row_starts(row, batch * n), columns, counts, c, batch), parts
+        parts = membership(part, torch.ones_like(part, dtype=self.counts.dtype), self.n_parts).T
+        return _tabulate(keys.add_(self.state, alpha=c), self.counts[0], batch, n, c), parts
+
+
+def _tabulate(cells: Tensor, counts: Tensor, batch: int, n: int, c: int) -> SparseRows:
+    """Add up counts by their places in a flattened ``[batch, n, c]``."""
+    cells, places = cells.unique(return_inverse=True)
+    counts, row = group_totals(counts, places, len(cells)), cells // c
+    columns = cells.sub_(row - row // n, alpha=c)
+    return SparseRows(row_starts(row, batch * n), columns, counts, c, batch)
 
 
 class StepMixture(Mixture):
