@@ -71,8 +71,8 @@ def decode(
     """
     e, settled = experience, settled and start is not None
     most = min(MAX_CLASSES, max(e.n_states // 2, 2))
-    # New states start in a class of their own. A single class is nothing to continue from.
-    start = start + 1 if start is not None and (settled or start.max() > 0) else None
+    # New states start in a class of their own.
+    start = None if start is None else start + 1
     terms = count_terms(e, with_rewards)
     result = fit(terms, max_groups=most, start=start, effort=0 if settled else 1, seed=seed)
     own, psi = result.labels.unsqueeze(1), result.psi

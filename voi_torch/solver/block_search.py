@@ -65,6 +65,7 @@ def partition_steps(
 ) -> Tensor:
     """Return the labels of the groups that count terms pay for, ``[B, n]``."""
     m = min(_FIRST_GROUPS, max_groups)
+    few = are_few((steps.moves or steps.terms[0]).rows.row_sums())
 
     def fit(part: Steps, first: Tensor) -> tuple[Choice, Tensor]:
         rounds = math.ceil(effort * (12 if first is start else 48))
@@ -72,6 +73,9 @@ def partition_steps(
         psi = fit_mixture(partial(StepMixture, part), psi, max_groups, seed, rounds)
         mixture = StepMixture(part, psi)
         pays = mixture.pays(part.own)
+        if first is start:
+            # No other start would see more, and rough groups improve as more counts come in.
+            pays |= few
         return Choice(mixture.labels * pays.unsqueeze(1), pays), ~pays
 
     def by_chain(part: Steps) -> Tensor:
@@ -86,7 +90,7 @@ def partition_steps(
         return spectral_start(part.links, rows.row_sums(), m, seed, rows)[0].argmax(-1)
 
     starts = [by_chain] if start is None else [lambda _: start, by_chain]
-    if steps.moves and steps.moves.n_actions > 1 and not are_few(steps.links.row_sums()).all():
+    if steps.moves and steps.moves.n_actions > 1 and not few.all():
         starts.append(by_action)
     return _first_found(steps, fit, starts).labels
 

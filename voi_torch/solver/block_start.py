@@ -54,7 +54,7 @@ def spectral_start(
     """
     rows, n = rows or links, totals.shape[1]
     # Pure noise reaches (√rows + √columns)² / counts.
-    edge = (1 + (rows.shape[2] / n) ** 0.5) ** 2 * (totals > 0).sum(1) / floored(totals.sum(1))
+    edge = (1 + (rows.shape[2] / n) ** 0.5) ** 2 * ((totals > 0).sum(1) / floored(totals.sum(1)))
     # Rarely seen states would give vectors of their own, so they count as seen half the usual.
     totals = totals.maximum(floored(2 / edge.unsqueeze(1)))
     arrivals = links.transpose().row_sums().unsqueeze(-1)
