@@ -6,6 +6,7 @@ Times are the least of a few calls, on one thread.
 """
 
 import argparse
+import multiprocessing
 import time
 from collections.abc import Callable
 from functools import partial
@@ -119,6 +120,8 @@ def peers(seed: int) -> None:
     from dit.rate_distortion.blahut_arimoto import blahut_arimoto_ib
     from embo import InformationBottleneck
 
+    # embo opens a process pool at each call. Under the default fork server, that imports PyTorch.
+    multiprocessing.set_start_method("fork", force=True)
     header("Beside embo and dit: time, and F", "Chain", "β", "Ours", "embo", "dit", "Ratio")
     for n, m, beta in ((12, 3, 3.0), (40, 4, 3.0), (32, None, 12.0), (120, 6, 3.0)):
         case = cases.dense(n, m, seed) if m else cases.random_chain(n, 1, seed)

@@ -3,35 +3,40 @@
 Each time is the whole call, checks included. The peer column is the fastest of the methods tried.
 """
 
-import time
+import pickle
+import subprocess
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import scipy.sparse as sp
+import tyro
 from deeptime.markov.tools.analysis import stationary_distribution as deeptime_stationary
 from deeptime.markov.tools.estimation import count_matrix
-from quantecon.markov import DiscreteDP, MarkovChain
 
+from benchmarks.quantecon_peer import best_time
 from voi_torch import chains
 from voi_torch.mdp.tabular import TabularMDP
 
 DISCOUNT = 0.99
 Call = Callable[[], Any]
-Row = tuple[str, Call, dict[str, Call]]
+type Peers = dict[str, Call | QuantEcon]
+type Row = tuple[str, Call, Peers]
 
 
-def best_time(call: Call) -> tuple[float, Any]:
-    """Return the least time of up to 30 calls within half a second, and the result."""
-    times: list[float] = []
-    while len(times) < 30 and sum(times) < 0.5:
-        start = time.perf_counter()
-        result = call()
-        times.append(time.perf_counter() - start)
-    return min(times), result
+class QuantEcon(NamedTuple):
+    """A call of a function in ``quantecon_peer``."""
+
+    function: str
+    arguments: tuple[Any, ...]
+
+    def time(self, python: Path) -> tuple[float, Any]:
+        command = [python, "-m", "benchmarks.quantecon_peer"]
+        return pickle.loads(subprocess.check_output(command, input=pickle.dumps(tuple(self))))
 
 
 def counting(rng: np.random.Generator) -> Iterator[Row]:
@@ -71,26 +76,22 @@ def walk(rng: np.random.Generator, moves: np.ndarray, reversible: bool) -> sp.cs
     return stochastic(weights + weights.T if reversible else weights)[order][:, order]
 
 
-def quantecon_stationary(P: np.ndarray) -> np.ndarray:
-    return MarkovChain(P).stationary_distributions[0]
-
-
 def stationary(rng: np.random.Generator) -> Iterator[Row]:
-    def row(name: str, P: Any, **peers: Callable[[Any], Any]) -> Row:
-        calls = {peer: partial(solve, P) for peer, solve in peers.items()}
-        return f"Stationary, {name}", partial(chains.stationary_distribution, P), calls
+    def row(name: str, P: Any, deeptime: Callable[[Any], Any]) -> Row:
+        peers: Peers = {"deeptime": partial(deeptime, P)}
+        if not sp.issparse(P):
+            peers["QuantEcon"] = QuantEcon("stationary", (P,))
+        return f"Stationary, {name}", partial(chains.stationary_distribution, P), peers
 
-    quantecon_stationary(np.full((2, 2), 0.5))  # Compile.
     for n in (9, 200, 2000):
         P = rng.dirichlet(np.ones(n), n)
-        yield row(f"dense {n:,}", P, deeptime=deeptime_stationary, QuantEcon=quantecon_stationary)
+        yield row(f"dense {n:,}", P, deeptime=deeptime_stationary)
     P = chains.nearly_decomposable([250] * 8, 0.05)[0].numpy()
     yield row("dense 2,000 in 8 blocks", P, deeptime=deeptime_stationary)
     yield row(
         "1,024 chains of 32",
         rng.dirichlet(np.ones(32), (1024, 32)),
         deeptime=lambda batch: np.stack([deeptime_stationary(P) for P in batch]),
-        QuantEcon=lambda batch: np.stack([quantecon_stationary(P) for P in batch]),
     )
     # QuantEcon makes sparse input dense. deeptime's LU fills in on an expander, and its
     # eigenvector mode crawls on the others, so each case gets the mode that suits it.
@@ -120,22 +121,19 @@ def mdp_row(name: str, mdp: TabularMDP, epsilon: float = 1e-3) -> Row:
     n, n_actions = mdp.n_states, mdp.n_actions
     matrix, rewards, ends = mdp.matrix, mdp.rewards.numpy(), mdp.terminations.numpy()
     if isinstance(matrix, np.ndarray):
-        build = partial(DiscreteDP, rewards, matrix.reshape(n, n_actions, n), DISCOUNT)
+        model = (rewards, matrix.reshape(n, n_actions, n), DISCOUNT)
     else:  # QuantEcon has no terminations, so they lead to one more, absorbing state.
         blocks = [[matrix, sp.csr_array(ends.reshape(-1, 1))], [None, sp.eye_array(1)]]
         pairs = np.divmod(np.arange(n * n_actions + 1), n_actions)
         padded = sp.block_array(blocks, format="csr")
-        build = partial(DiscreteDP, np.append(rewards, 0), padded, DISCOUNT, *pairs)
-    build().solve("mpi", max_iter=1)  # Compile.
-
-    def peer(method: str) -> np.ndarray:
-        return build().solve(method, epsilon=epsilon, max_iter=50 if method == "pi" else 5000).v[:n]
+        model = (np.append(rewards, 0.0), padded, DISCOUNT, *pairs)
 
     def ours() -> Any:
         return TabularMDP(matrix, rewards, ends).solve(DISCOUNT).values
 
     methods = ("mpi", "vi", "pi") if n < 1000 else ("mpi", "pi") if n == 1000 else ("mpi",)
-    return f"MDP, {name}", ours, {f"QuantEcon {m}": partial(peer, m) for m in methods}
+    peers: Peers = {f"QuantEcon {m}": QuantEcon("values", (model, n, m, epsilon)) for m in methods}
+    return f"MDP, {name}", ours, peers
 
 
 def mdps(rng: np.random.Generator) -> Iterator[Row]:
@@ -160,14 +158,18 @@ def difference(ours: Any, theirs: Any) -> float:
     return float(abs(ours.numpy() - theirs).max() / ours.abs().max())
 
 
-def main() -> None:
+def main(quantecon: Path) -> None:
+    """Print the table, given a Python interpreter that has QuantEcon."""
     print("| Work | voi_torch, ms | Fastest peer | Its ms | Ratio | Largest relative difference |")
     print("|---|--:|---|--:|--:|--:|")
     warnings.simplefilter("ignore", DeprecationWarning)
     for section in (counting, stationary, mdps):
         for name, call, peers in section(np.random.default_rng(0)):
             ours, result = best_time(call)
-            timed = {peer: best_time(other) for peer, other in peers.items()}
+            timed = {
+                peer: other.time(quantecon) if isinstance(other, QuantEcon) else best_time(other)
+                for peer, other in peers.items()
+            }
             peer, (theirs, answer) = min(timed.items(), key=lambda item: item[1][0])
             print(
                 f"| {name} | {1e3 * ours:.2f} | {peer} | {1e3 * theirs:.2f} "
@@ -177,4 +179,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)
