@@ -5,7 +5,7 @@ import functools
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -30,16 +30,40 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Turn off autocast and reduced-precision float32 products (TF32, bfloat16)."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    products = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     with ExitStack() as stack:
         for device_type in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
-        for backend in backends:
-            if (precision := backend.fp32_precision) not in ("ieee", "none"):
-                stack.callback(_restore, backend, precision)
-                backend.fp32_precision = "ieee"
+        if any(map(_is_reduced, products)):
+            for backend in products:
+                stack.callback(_restore, backend, backend.fp32_precision)
+            # PyTorch has two interfaces, and refuses to read the older where they disagree.
+            with suppress(RuntimeError):
+                stack.callback(
+                    torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
+                )
+            torch.set_float32_matmul_precision("highest")
         yield
+
+
+@contextmanager
+def full_precision_layers() -> Iterator[None]:
+    """Do the same for convolutions and recurrent layers, which a GPU runs in TF32 by default."""
+    cudnn: Any = torch.backends.cudnn
+    mkldnn: Any = torch.backends.mkldnn
+    same = {name: getattr(cudnn, name) for name in ("enabled", "benchmark", "deterministic")}
+    with full_precision(), ExitStack() as stack:
+        with suppress(RuntimeError):  # The older interface, as above.
+            stack.enter_context(cudnn.flags(**same, allow_tf32=False, fp32_precision="ieee"))
+        for backend in filter(_is_reduced, (cudnn.conv, cudnn.rnn, mkldnn.conv, mkldnn.rnn)):
+            stack.callback(_restore, backend, backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        yield
+
+
+def _is_reduced(backend: Any) -> bool:
+    return backend.fp32_precision not in ("ieee", "none")
 
 
 def _restore(backend: Any, precision: str) -> None:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from voi_torch.abstraction import StateAbstraction, raw
-from voi_torch.encoders.batches import RawSteps
+from voi_torch.encoders.batches import RawSteps, column_names
 
 __all__ = ["CountPool"]
 
@@ -97,6 +97,7 @@ class CountPool:
             parts if self._leads else None,
             group=self.group,
             group_dst=0,
+            weights_only=True,
         )
         try:
             if self._leads:
@@ -126,7 +127,7 @@ class CountPool:
         columns = (actions, rewards, next_observations, terminated, truncated)
         failure, mine = None, None
         try:
-            mine = raw.read_raw_steps(self.abstraction.n_actions, observations, *columns).on_host()
+            mine = raw.read_raw_steps(self.abstraction, observations, *columns).on_host()
         except (TypeError, ValueError) as error:
             failure = error
         self._raise_everywhere(failure)
@@ -135,7 +136,7 @@ class CountPool:
         dist.gather_object(mine, parts if self._leads else None, group=self.group, group_dst=0)
         try:
             if self._leads:
-                raw.learn(self.abstraction, RawSteps.joined(parts))
+                raw.learn(self.abstraction, RawSteps.joined(parts), column_names(observations))
         except (TypeError, ValueError) as error:
             failure = error
         self._copy_leader()
@@ -149,7 +150,7 @@ class CountPool:
 
     def _copy_leader(self) -> None:
         state = [self.abstraction.state_dict() if self._leads else None]
-        dist.broadcast_object_list(state, group=self.group, group_src=0)
+        dist.broadcast_object_list(state, group=self.group, group_src=0, weights_only=True)
         if not self._leads:
             self.abstraction.load_state_dict(state[0])  # type: ignore[arg-type]
         _reloaded.discard(self.abstraction)

@@ -87,7 +87,7 @@ def test_a_pickle_holds_what_was_learned_only_as_the_versioned_state(steps):
     strings = {argument for _, argument, _ in pickletools.genops(pickle.dumps(abstraction))}
 
     ours = {name for name in strings if isinstance(name, str) and name.startswith("voi_torch")}
-    assert ours == {"voi_torch.abstraction.module"}
+    assert ours == {"voi_torch"}
     with pytest.raises(ValueError, match=r"checkpoint\.save"):
         abstraction.__setstate__(vars(abstraction))
 

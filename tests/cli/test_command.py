@@ -140,3 +140,12 @@ def test_an_empty_logdir_is_refused_and_a_pipe_gets_no_progress_bar(capsys):
 
     assert capsys.readouterr().err == ""
     assert not list(Path().iterdir())
+
+
+def test_help_loads_no_large_library():
+    command = [sys.executable, "-X", "importtime", "-m", "voi_torch.cli", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = {line.rsplit("|", 1)[-1].strip() for line in done.stderr.splitlines()}
+
+    assert "--max-groups" in done.stdout
+    assert "tyro" in loaded and not loaded & {"torch", "gymnasium", "numpy"}

@@ -1,5 +1,8 @@
 import copy
+import multiprocessing
 import pickle
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -104,3 +107,14 @@ def test_bad_arguments_and_actions_are_named():
         BlockMDP(2)
     with pytest.raises(TypeError, match="Discrete observations"):
         AddDistractor(gym.make("CartPole-v1"))
+
+
+@pytest.mark.skipif("forkserver" not in multiprocessing.get_all_start_methods(), reason="Windows")
+def test_workers_know_the_ids_where_there_is_no_script_to_import():
+    program = """
+import gymnasium as gym, voi_torch.envs
+envs = gym.vector.AsyncVectorEnv([lambda: gym.make("voi_torch/Maze-v0")] * 2, context="forkserver")
+print(envs.reset(seed=0)[0].shape)
+envs.close()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "(2,)\n"

@@ -155,7 +155,12 @@ def test_two_states_that_differ_in_one_action_of_ten_stay_apart():
     states, actions = np.indices((4, 10)).reshape(2, -1)
     after = np.where((states == actions) & (states < 2) | (states == 2), 2, 3)
     columns = (torch.tensor(x) for x in (states, after, actions, 1.0 * (states == 2), states < 0))
-    classes = merge(Sample(torch.eye(4), *columns), torch.arange(4), torch.eye(4), seed=0)
+    classes = merge(
+        Sample(torch.eye(4), *columns, torch.arange(40)),
+        torch.arange(4),
+        torch.eye(4),
+        seed=0,
+    )
 
     assert len(classes.unique()) == 4
 

@@ -9,9 +9,16 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_checker import check_env
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import KVWriter, Logger
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper, VecMonitor
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecMonitor,
+)
 
 from tests.marks import expects_untrusted_groups
 from tests.wrappers.helpers import Line, Witness, counted, moves, small_block_mdp, witnessed
@@ -193,3 +200,29 @@ def test_independent_wrappers_inside_a_vec_env_are_caught(capfd):
     for process in workers.processes:
         process.join()
     assert "VecAggregateObservation" in capfd.readouterr().err
+
+
+def test_the_wrappers_own_attributes_are_read_back():
+    env = VecAggregateObservation(make_vec_env("Taxi-v4", 3, seed=0), warmup_steps=0)
+    env.reset()
+    env.set_attr("frozen", True)
+
+    assert env.has_attr("frozen") and env.has_attr("action_masks")
+    assert (env.get_attr("frozen"), env.get_attr("frozen", 1)) == ([True] * 3, [True])
+    masks = [method() for method in env.get_attr("action_masks", [2, 0])]
+    np.testing.assert_array_equal(
+        masks, [env.unwrapped.reset_infos[i]["action_mask"] for i in (2, 0)]
+    )
+
+
+@expects_untrusted_groups
+@pytest.mark.parametrize("in_dict", [False, True])
+@pytest.mark.parametrize(("low", "high"), [(1, 3), (-5, -2), (200, 250)])
+def test_stacked_frames_may_be_padded_outside_their_space(low, high, in_dict):
+    space = gym.spaces.Box(low, high, (2,), np.int16)
+    inner = DummyVecEnv([lambda: Witness(gym.spaces.Dict(a=space) if in_dict else space)])
+    env = VecAggregateObservation(VecFrameStack(inner, 3), warmup_steps=200)
+    env.reset()
+    env.step(ZERO)
+
+    assert env.abstraction.steps == len(inner.envs[0].log) == 201

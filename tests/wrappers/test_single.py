@@ -323,3 +323,12 @@ def test_ids_follow_the_data_unless_held_whatever_the_caller_holds():
     assert ids_after_play() == alone != given
     assert ids_after_play(online=False) == given
     assert len(replay_buffer) == 1
+
+
+@pytest.mark.parametrize("outside", [lambda env: env, gym.wrappers.RecordEpisodeStatistics])
+def test_a_warning_points_at_the_users_line(outside):
+    env = outside(AggregateObservation(gym.make("FrozenLake-v1"), warmup_steps=20))
+    with pytest.warns(UserWarning, match="The warm-up ended") as caught:
+        env.reset(seed=0)
+
+    assert caught[0].filename == __file__

@@ -10,7 +10,7 @@ from voi_torch._runtime import plain_tensors
 from voi_torch.abstraction.partition import Partition
 from voi_torch.aggregator import Aggregation, VoIAggregator
 from voi_torch.aggregator.inputs import Input, read_input
-from voi_torch.mdp.steps import read_indices
+from voi_torch.mdp.steps import read_lookup
 
 _MAX_LISTED = 10**8
 
@@ -45,7 +45,7 @@ class OnlineAggregator(VoIAggregator):
 
     def forward(self, states: Any) -> Tensor:
         """Return the states' soft assignments, ``[..., max_groups]``, on their device."""
-        psi = self.partition.psi_of(read_indices(states, "state", self.n_states))
+        psi = self.partition.psi_of(read_lookup(states, self.n_states))
         device = states.device if isinstance(states, Tensor) else self.device
         return torch.from_numpy(psi).to(device, self._anchor.dtype)
 

@@ -21,13 +21,16 @@ from voi_torch.abstraction.reduced import best_legal
 from voi_torch.abstraction.refit import refit
 from voi_torch.abstraction.report import RefitReport, group_chain
 from voi_torch.abstraction.settings import Settings
+from voi_torch.encoders.batches import column_names, plain_batch
 from voi_torch.exploration.explorer import Explorer
 from voi_torch.exploration.stopping import Phase
 from voi_torch.mdp.counts import TransitionCounts
 from voi_torch.mdp.legality import legal_actions
-from voi_torch.mdp.steps import read_indices, read_steps
+from voi_torch.mdp.steps import read_indices, read_lookup, read_steps
+from voi_torch.pickling import public
 
 
+@public("voi_torch")
 class StateAbstraction(Inspection, Persistence):
     """Learn online which of the ground states ``0 .. n_states - 1`` an agent may treat as one.
 
@@ -184,11 +187,13 @@ class StateAbstraction(Inspection, Persistence):
     ) -> None:
         """Fit the encoder to logged steps if it is not fitted yet, count them all, and refit.
 
-        Pass each episode's steps in order. Observations come as a batch, or as a list.
+        Pass each episode's steps in order. Observations come as a batch, a list, a Series, a
+        DataFrame with a row for each, or a TensorDict. Steps are matched by position.
         """
         if self.training:
             columns = (actions, rewards, next_observations, terminated, truncated)
-            raw.learn(self, raw.read_raw_steps(self.n_actions, observations, *columns))
+            steps = raw.read_raw_steps(self, observations, *columns)
+            raw.learn(self, steps, column_names(observations))
 
     def restrict(self, states: Any, masks: Any) -> None:
         """Say which actions are legal in a state, or in each of a batch: 1 for those, else 0."""
@@ -206,7 +211,7 @@ class StateAbstraction(Inspection, Persistence):
                     [observations],
                 )
             with self._lock:
-                self._examples.add(states, observations, self.ids_of)
+                self._examples.add(states, plain_batch(observations), self.ids_of)
 
     def _count(self, batch: np.ndarray, least_interval: int) -> None:
         with self._lock:
@@ -252,14 +257,14 @@ class StateAbstraction(Inspection, Persistence):
 
     def ids_of(self, states: Any) -> np.ndarray:
         """Return the ids of an array of states, as int64 NumPy array of the same shape."""
-        return np.asarray(self._partition.ids_of(read_indices(states, "state", self.n_states)))
+        return np.asarray(self._partition.ids_of(read_lookup(states, self.n_states)))
 
     def psi_of(self, states: Any) -> np.ndarray:
         """Return the states' soft assignments as a float32 NumPy array, ``[..., n_ids]``.
 
         A row sums to 1, and its largest entry is at the state's id.
         """
-        return self._partition.psi_of(read_indices(states, "state", self.n_states))
+        return self._partition.psi_of(read_lookup(states, self.n_states))
 
     def forward(self, states: Any) -> Tensor:
         """Return the states' soft assignments, ``[..., n_ids]``, on their device. Never learns."""
@@ -349,7 +354,7 @@ class StateAbstraction(Inspection, Persistence):
         or illegal action is never the best. An unseen state is valued as the rarely seen ones.
         """
         states = self.aggregator.all_states() if states is None else states
-        states = read_indices(states, "state", self.n_states)
+        states = read_lookup(states, self.n_states)
         with self._lock, plain_tensors():
             legal = self.counts.masks.of(states.ravel())
             return self.aggregator.tensor(self._current_model().q_values_of(states, legal))
@@ -360,7 +365,7 @@ class StateAbstraction(Inspection, Persistence):
         Where that is not legal in a state, it gives the best one that is.
         """
         states = self.aggregator.all_states() if states is None else states
-        states = read_indices(states, "state", self.n_states)
+        states = read_lookup(states, self.n_states)
         with self._lock:
             actions = best_legal(self._reduced_q_values(), self.ids_of(states), states, self.counts)
         return self.aggregator.tensor(actions)

@@ -9,7 +9,16 @@ from torch import Tensor
 
 from voi_torch._runtime import plain_tensors
 from voi_torch.encoders import Encoder, MultiDiscreteEncoder
-from voi_torch.encoders.batches import RawSteps, chunks, length, map_leaves, on_host
+from voi_torch.encoders.batches import (
+    RawSteps,
+    chunks,
+    column_names,
+    length,
+    map_leaves,
+    on_host,
+    plain_batch,
+)
+from voi_torch.encoders.front import is_condensed
 from voi_torch.mdp.steps import read_steps
 lazy from voi_torch.abstraction.module import StateAbstraction
 
@@ -27,6 +36,7 @@ def assign(abstraction: StateAbstraction, observations: Any) -> Tensor:
     if abstraction.encoder is None:
         return abstraction(observations).to(like)
     encoder = encoder_of(abstraction)
+    observations = plain_batch(observations, encoder.columns)
     if isinstance(observations, list):
         shape: tuple[int, ...] = (len(observations),)
     else:
@@ -47,24 +57,28 @@ def _flattened(x: Any, n_axes: int) -> Any:
     return x.reshape(int(np.prod(x.shape[:n_axes])), *x.shape[n_axes:])
 
 
-def read_raw_steps(n_actions: int, before: Any, *columns: Any) -> RawSteps:
+def read_raw_steps(abstraction: StateAbstraction, before: Any, *columns: Any) -> RawSteps:
     """Check all that is not an observation. The columns are those of ``learn``."""
     actions, rewards, after, terminated, truncated = columns
+    names = encoder_of(abstraction).columns or column_names(before)
+    before, after = plain_batch(before, names), plain_batch(after, names)
     if (n := length(before)) != length(after) or not n:
         raise ValueError(
             f"There are {n} observations and {length(after)} next ones. Pass one of each a step."
         )
     zeros = np.zeros(n, dtype=np.int64)
-    x = read_steps(zeros, actions, rewards, zeros, terminated, truncated, 1, n_actions)
+    x = read_steps(zeros, actions, rewards, zeros, terminated, truncated, 1, abstraction.n_actions)
     return RawSteps(before, x["action"], x["reward"], after, x["terminated"], x["truncated"])
 
 
-def learn(abstraction: StateAbstraction, steps: RawSteps) -> None:
+def learn(abstraction: StateAbstraction, steps: RawSteps, names: tuple[str, ...] | None) -> None:
+    """Do ``StateAbstraction.learn``. ``names`` are the columns, if the steps were a DataFrame."""
     encoder = encoder_of(abstraction)
     if encoder.adaptive and not abstraction.steps:
         recount(abstraction, steps, final=True)
     else:
         _count(abstraction, steps)
+    encoder.columns = encoder.columns or names
     abstraction.refit()
 
 
@@ -92,7 +106,7 @@ def _count(abstraction: StateAbstraction, steps: RawSteps, masks: Sequence[Any] 
         if mask is not None:
             abstraction.restrict(state, mask)
     abstraction.observe(before, *steps[1:3], after, *steps[4:])
-    if not isinstance(abstraction.encoder, MultiDiscreteEncoder):
+    if not (isinstance(abstraction.encoder, MultiDiscreteEncoder) or is_condensed(steps.before)):
         abstraction.keep_examples(before, steps.before)
         abstraction.keep_examples(after, steps.after)
 

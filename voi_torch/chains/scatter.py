@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_FEW_LABELS, _MAX_ONE_HOT = 1024, 2**26
+
 
 def add_up(values: Tensor, labels: Tensor, n_labels: int) -> Tensor:
     """Add up the last axis of ``values`` by ``labels``, of the same shape: ``[..., n_labels]``."""
@@ -20,6 +22,14 @@ def add_up_rows(rows: Tensor, labels: Tensor, n_labels: int) -> Tensor:
     totals = rows.new_zeros(n_labels, *rows.shape[1:])
     if rows.is_cpu:
         return totals.index_add_(0, labels, rows)
+    if (
+        rows.is_floating_point()
+        and n_labels <= _FEW_LABELS
+        and len(rows) * n_labels <= _MAX_ONE_HOT
+    ):
+        # A GPU adds up each label's rows one after another, which is slow if the labels are few.
+        one_hot = torch.arange(n_labels, device=rows.device).unsqueeze(1) == labels
+        return (one_hot.to(rows.dtype) @ rows.reshape(len(rows), -1)).view_as(totals)
     return totals.index_put((labels,), rows, accumulate=True)
 
 

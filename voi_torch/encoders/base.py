@@ -9,7 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from voi_torch.encoders.batches import RawSteps, length, on_host, stacked, unstack
+from voi_torch import pickling
+from voi_torch.encoders.batches import (
+    RawSteps,
+    column_names,
+    length,
+    on_host,
+    plain_batch,
+    stacked,
+    unstack,
+)
 
 MAX_STATES = 1_000_000
 #: Held while a table grows, and while one thread has frozen an encoder that others may share.
@@ -31,12 +40,14 @@ class Encoder(nn.Module):
         adaptive: Whether a warm-up from no data may move the cells, with ``fit``.
         continuous: Whether states are cells of a continuous space.
         settled: Whether its last fit confirmed the one before, so that a warm-up may trust it.
+        columns: The names of the columns, if it first learned from a DataFrame.
     """
 
     n_states: int
     adaptive: bool = False
     continuous: bool = False
     settled: bool = True
+    columns: tuple[str, ...] | None = None
 
     @property
     def fixed(self) -> bool:
@@ -53,8 +64,8 @@ class Encoder(nn.Module):
 
     def fit(self, observations: Any) -> Self:
         """Place the cells from a batch, and keep them: a warm-up will no longer move them."""
-        self.place_cells(observations)
-        self.adaptive = False
+        self.place_cells(plain_batch(observations))
+        self.adaptive, self.columns = False, column_names(observations)
         return self
 
     def place_cells(self, observations: Any) -> None:
@@ -77,6 +88,10 @@ class Encoder(nn.Module):
 
     def meet_batch(self, observations: Any) -> np.ndarray:
         return self.encode_batch(observations)
+
+    def condense(self, observations: Any, batched: bool) -> Any:
+        """Return what a warm-up keeps of observations. ``learn`` and ``encode_batch`` take it."""
+        return observations
 
     def posterior(self, observations: Any) -> tuple[Tensor, Tensor] | None:
         """Return chances ``[B, k]`` of the states ``[k]``, or ``None`` if there is never doubt."""
@@ -102,12 +117,43 @@ class Encoder(nn.Module):
     def forward(self, observations: Any) -> Tensor:
         """Return the states of a batch as a tensor, on the device of a tensor input."""
         if not isinstance(observations, Tensor):
-            return torch.from_numpy(self.encode_batch(observations))
+            return torch.from_numpy(self.encode_batch(plain_batch(observations, self.columns)))
         states = self.encode_batch(observations.detach().cpu().numpy())
         return torch.from_numpy(states).to(observations.device)
 
     def extra_repr(self) -> str:
         return f"n_states={self.n_states}"
+
+    def _arguments(self) -> dict[str, Any]:
+        """Return the arguments that build a built-in encoder anew."""
+        raise NotImplementedError
+
+    def _pickled(self) -> Any:
+        """Return what it holds beyond its arguments, its submodules and its public attributes."""
+
+    def _unpickle(self, state: Any) -> None:
+        """Take back what ``_pickled`` returned."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        if type(self).__module__ != "voi_torch.encoders":  # A user's own class keeps everything.
+            return super().__getstate__()
+        attributes = {name: x for name, x in vars(self).items() if not name.startswith("_")}
+        attributes.pop("bounds", None)
+        return {
+            "pickle_format": pickling.FORMAT,
+            "arguments": self._arguments(),
+            "attributes": attributes | dict(self.named_children()),
+            "state": self._pickled(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if not pickling.is_versioned(state):
+            super().__setstate__(state)
+            return
+        type(self).__init__(self, **state["arguments"])
+        self._unpickle(state["state"])
+        for name, value in state["attributes"].items():
+            setattr(self, name, value)
 
 
 class NumberingEncoder(Encoder):

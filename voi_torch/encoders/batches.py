@@ -1,15 +1,18 @@
 """Batches of observations: an array, or a tuple or dict of batches, or a sequence of strings."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from voi_torch.chains.names import is_instance
 from voi_torch.chains.states import to_numpy
 
-_CHUNK = 512
+#: A chunk holds at most this many observations, and this many numbers.
+_CHUNK, _CHUNK_NUMBERS = 512, 2**22
 
 
 class RawSteps(NamedTuple):
@@ -46,6 +49,36 @@ def map_leaves(function: Callable[[Any, Any], Any], batch: Any, path: tuple[Any,
     return function(path, batch)
 
 
+def plain_batch(batch: Any, columns: tuple[str, ...] | None = None) -> Any:
+    """Return the same batch, with arrays and dicts in place of pandas's objects and other mappings.
+
+    Rows go by position, whatever the index. A DataFrame's row is one observation. If its columns
+    are these ``columns`` in another order, it is put in theirs.
+    """
+    if isinstance(batch, Mapping):  # A TensorDict iterates over its batch, so ask for the items.
+        return {key: plain_batch(item) for key, item in batch.items()}
+    if type(batch) is tuple:
+        return tuple(map(plain_batch, batch))
+    is_frame = is_instance(batch, "pandas", "DataFrame")
+    if not (is_frame or is_instance(batch, "pandas", "Series")):
+        return batch
+    if columns and len(names := batch.keys()) == len(columns):
+        by_name = {str(name): name for name in names}
+        batch = batch[[by_name[x] for x in columns]] if by_name.keys() == set(columns) else batch
+    if not is_frame:
+        values = np.asarray(batch)
+        return values if values.dtype.kind in "biuf" else batch.tolist()
+    parts = [np.asarray(column) for _, column in batch.items()]
+    if all(part.dtype.kind in "biuf" for part in parts):
+        return np.column_stack(parts)
+    return list(batch.itertuples(index=False, name=None))
+
+
+def column_names(batch: Any) -> tuple[str, ...] | None:
+    """Return the names of a DataFrame's columns, or ``None`` for any other batch."""
+    return tuple(map(str, batch.columns)) if is_instance(batch, "pandas", "DataFrame") else None
+
+
 def on_host(batch: Any) -> Any:
     """Return the same batch, with NumPy arrays in place of tensors."""
     return map_leaves(
@@ -66,9 +99,15 @@ def take(batch: Any, places: Any) -> Any:
     return map_leaves(lambda _, leaf: leaf[places], batch)
 
 
-def chunks(batch: Any) -> Iterator[Any]:
-    """Yield a batch or a list in small batches."""
-    return (take(batch, slice(i, i + _CHUNK)) for i in range(0, length(batch), _CHUNK))
+def chunks(batch: Any, places: np.ndarray | None = None) -> Iterator[Any]:
+    """Yield a batch or a list in small batches: all of it, or the observations at these places."""
+    if not (n := length(batch) if places is None else len(places)):
+        return
+    sizes: list[int] = []
+    map_leaves(lambda _, leaf: sizes.append(math.prod(np.shape(leaf))), take(batch, slice(1)))
+    step = min(max(_CHUNK_NUMBERS // max(sum(sizes), 1), 1), _CHUNK)
+    for i in range(0, n, step):
+        yield take(batch, slice(i, i + step) if places is None else places[i : i + step])
 
 
 def stacked(batch: Any) -> Any:
@@ -79,7 +118,7 @@ def unstack(batch: Any) -> Sequence[Any]:
     """Return the observations of a batch one by one. A list is already in that form."""
     if isinstance(batch, Mapping):
         rows = zip(*map(unstack, batch.values()), strict=True)
-        return [dict(zip(batch, row, strict=True)) for row in rows]
+        return [dict(zip(batch.keys(), row, strict=True)) for row in rows]
     if isinstance(batch, tuple) and not all(np.isscalar(item) for item in batch):
         return list(zip(*map(unstack, batch), strict=True))
     return batch
@@ -89,7 +128,7 @@ def stack(observations: Sequence[Any]) -> Any:
     """Return the batch that holds the given observations."""
     first = observations[0]
     if isinstance(first, Mapping):
-        return {key: stack([item[key] for item in observations]) for key in first}
+        return {key: stack([item[key] for item in observations]) for key, _ in first.items()}
     if isinstance(first, tuple):
         return tuple(stack(column) for column in zip(*observations, strict=True))
     if isinstance(first, torch.Tensor):

@@ -35,6 +35,9 @@ class Bounds:
             self._lowest = -self._highest
         self._operands = Repeated(self._lowest, self._highest)
 
+    def arguments(self) -> dict[str, Any]:
+        return {"low": self.low, "high": self.high, "whole": self.whole, "noun": self.noun}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         Bounds.__init__(self, state["low"], state["high"], whole=state["whole"], noun=state["noun"])
 

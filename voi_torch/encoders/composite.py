@@ -8,13 +8,15 @@ import numpy as np
 from torch import nn
 
 from voi_torch.encoders.base import MAX_STATES, Encoder, NumberingEncoder, describe
-from voi_torch.encoders.batches import on_host, stacked
+from voi_torch.encoders.batches import on_host, plain_batch, stacked
 from voi_torch.encoders.discrete import row_major_strides
 from voi_torch.encoders.lookup import ArrayLookupEncoder
+from voi_torch.pickling import public
 
 Path = tuple[str | int, ...]
 
 
+@public("voi_torch.encoders")
 class CompositeEncoder(NumberingEncoder):
     """Combine the states of an observation's parts.
 
@@ -87,7 +89,7 @@ class CompositeEncoder(NumberingEncoder):
         return states @ self._strides if self.lookup is None else self.lookup.encode_batch(states)
 
     def fit(self, observations: Any) -> Self:
-        return super().fit(stacked(observations))
+        return super().fit(stacked(plain_batch(observations)))
 
     def place_cells(self, observations: Any) -> None:
         moving = [(paths, encoder) for paths, encoder in self._parts if encoder.adaptive]
@@ -101,6 +103,10 @@ class CompositeEncoder(NumberingEncoder):
             if len(paths) == 1:
                 return encoder.batch_shape(select(observations, paths, batched=True))
         return super().batch_shape(observations)
+
+    def _arguments(self) -> dict[str, Any]:
+        limit = self.n_states - (self.lookup is not None)
+        return {"parts": self._parts, "max_states": limit, "lengths": dict(self._lengths)}
 
     def _layout(self) -> str:
         return f"parts {[(paths, encoder.n_states) for paths, encoder in self._parts]}"

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from voi_torch.encoders.base import Encoder
 from voi_torch.encoders.bounds import Bounds
+from voi_torch.encoders.outliers import inlier_range
 
 # Environments often write "unbounded" as the largest float32.
 _UNBOUNDED = 1e30
@@ -61,7 +62,8 @@ class ContinuousEncoder(Encoder):
         columns = self._bounds.columns(observations)
         if not columns.size:
             raise ValueError("Cannot fit cells to no observations.")
-        self._place(columns)
+        low, high = inlier_range(columns, gap=1)
+        self._place(columns.clip(low[:, None], high[:, None]))
         self._prepare()
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -79,6 +81,16 @@ class ContinuousEncoder(Encoder):
         self.__dict__.update(arrays)
         self.adaptive = state["adaptive"]
         self._prepare()
+
+    def _arguments(self) -> dict[str, Any]:
+        low, high = (ends.reshape(self._bounds.shape) for ends in (self._low, self._high))
+        return {"low": low, "high": high}
+
+    def _pickled(self) -> dict[str, Any]:
+        return self.get_extra_state()
+
+    def _unpickle(self, state: dict[str, Any]) -> None:
+        self.set_extra_state(state)
 
     def _layout(self) -> str:
         """Describe what a saved state and this encoder must have in common."""

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voi_torch.chains.states import read_count
+from voi_torch.chains.states import read_count, to_numpy
 from voi_torch.encoders.base import NumberingEncoder
 from voi_torch.encoders.bounds import Bounds
+from voi_torch.mdp.steps import refuse_one_hot
+from voi_torch.pickling import public
 
 
+@public("voi_torch.encoders")
 class MultiDiscreteEncoder(NumberingEncoder):
     """Number arrays of integers in row-major order.
 
@@ -59,12 +62,17 @@ class MultiDiscreteEncoder(NumberingEncoder):
         digits = np.stack(np.unravel_index(np.asarray(states), self._sizes), axis=-1)
         return digits.reshape((*np.shape(states), *self._bounds.shape)) + self._bounds.low
 
+    def _arguments(self) -> dict[str, Any]:
+        low, high = self._bounds.low, self._bounds.high
+        return {"sizes": high - low + 1, "start": low, "noun": self._bounds.noun}
+
     def _layout(self) -> str | None:
         if len(self._sizes) == 1 and self._starts == [0]:
             return None
         return f"integers of shape {self._bounds.shape}, sizes {self._sizes} from {self._starts}"
 
 
+@public("voi_torch.encoders")
 class DiscreteEncoder(MultiDiscreteEncoder):
     """Number the integers ``start .. start + n - 1`` from 0."""
 
@@ -90,6 +98,13 @@ class DiscreteEncoder(MultiDiscreteEncoder):
             if unsigned.item(unsigned.argmax()) < self.n_states:
                 return states
         return super().encode_batch(array)
+
+    def batch_shape(self, observations: Any) -> tuple[int, ...]:
+        refuse_one_hot(to_numpy(observations, "An observation"), self.n_states)
+        return super().batch_shape(observations)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"n": self.n_states, "start": self.start, "noun": self._bounds.noun}
 
 
 def row_major_strides(sizes: list[int]) -> np.ndarray:

@@ -7,8 +7,10 @@ from voi_torch.encoders.base import MAX_STATES, Encoder, describe
 from voi_torch.encoders.bounds import Bounds
 from voi_torch.encoders.discrete import DiscreteEncoder
 from voi_torch.encoders.lookup import LookupEncoder
+from voi_torch.pickling import public
 
 
+@public("voi_torch.encoders")
 class FunctionEncoder(Encoder):
     """Give observations the same state when ``function`` gives them the same value.
 
@@ -55,3 +57,12 @@ class FunctionEncoder(Encoder):
                 f"The encoder gave {describe(value)} for observation {describe(observation)}. "
                 f"{error}"
             ) from None
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"function": self.function}  # Its numbering is a submodule.
+
+    def _pickled(self) -> dict[str, Any] | None:
+        return self.bounds and self.bounds.arguments()
+
+    def _unpickle(self, state: dict[str, Any] | None) -> None:
+        self.bounds = None if state is None else Bounds(**state)

@@ -10,10 +10,12 @@ from voi_torch.chains.states import read_count
 from voi_torch.encoders.batches import Repeated
 from voi_torch.encoders.continuous import ContinuousEncoder
 from voi_torch.encoders.discrete import row_major_strides
+from voi_torch.pickling import public
 
 _DEFAULT_CELLS = 1024
 
 
+@public("voi_torch.encoders")
 class GridEncoder(ContinuousEncoder):
     """Cut each axis into equal bins, and number the cells in row-major order.
 
@@ -65,6 +67,9 @@ class GridEncoder(ContinuousEncoder):
         """The middle of each cell, ``[n_states, axes]``."""
         middles = [(edges[1:] + edges[:-1]) / 2 for edges in self.edges]
         return np.stack(np.meshgrid(*middles, indexing="ij"), axis=-1).reshape(self.n_states, -1)
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | {"bins": self.bins}
 
     def _layout(self) -> str:
         return f"a grid with bins {self.bins}"

@@ -1,5 +1,7 @@
 """Cells around centres that follow the data."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -7,6 +9,7 @@ from numpy.typing import ArrayLike
 from voi_torch._runtime import plain_tensors
 from voi_torch.chains.states import read_count
 from voi_torch.encoders.continuous import ContinuousEncoder, affordable_cells
+from voi_torch.pickling import public
 from voi_torch.solver import Problem, SquaredTerm, harden
 
 _BLOCK = 256
@@ -14,6 +17,7 @@ _SAMPLE = 16_384
 _LLOYD_STEPS = 6
 
 
+@public("voi_torch.encoders")
 class KMeansEncoder(ContinuousEncoder):
     """Give each observation the nearest of ``n_cells`` centres, with every axis standardised.
 
@@ -45,6 +49,9 @@ class KMeansEncoder(ContinuousEncoder):
     def centres(self) -> np.ndarray:
         """The centre of each cell in use, ``[cells, axes]``."""
         return self._centres * self._scale + self._mean
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | {"n_cells": self.n_states, "seed": self._seed}
 
     def _cells(self, columns: np.ndarray) -> np.ndarray:
         return _nearest((columns.T - self._mean) / self._scale, self._centres, self._half_norms)

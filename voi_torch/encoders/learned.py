@@ -10,21 +10,24 @@ from torch import Tensor, nn
 from voi_torch._runtime import plain_tensors
 from voi_torch.chains.states import read_count
 from voi_torch.encoders.base import Encoder
-from voi_torch.encoders.batches import RawSteps, chunks, in_turns, map_leaves, take
+from voi_torch.encoders.batches import RawSteps, chunks, in_turns
 from voi_torch.encoders.bounds import Bounds
-from voi_torch.encoders.front import MAX_FEATURES, Front, Part
+from voi_torch.encoders.front import MAX_FEATURES, Front, Part, Reading, extremes, is_condensed
 from voi_torch.encoders.learned_states import Learned
+from voi_torch.encoders.scale import Scale, scaled_sample
 from voi_torch.latent.clusters import nearest
 from voi_torch.latent.sample import Sample
 from voi_torch.latent.states import MAX_CELLS, States, find_states
 from voi_torch.latent.view import View
 from voi_torch.mdp.saved import section
+from voi_torch.pickling import public
 
 MIN_STEPS = 128
 _N_EXAMPLES = 256
 _CROWDED = 0.15
 
 
+@public("voi_torch.encoders")
 class LearnedEncoder(Encoder):
     """Give observations the same state if they differ only in what does not matter.
 
@@ -65,8 +68,8 @@ class LearnedEncoder(Encoder):
 
     def restrict(self, parts: list[Part]) -> None:
         """Take observations that are made of these parts, and refuse any outside their limits."""
-        hues = self._front is not None and self._front.hues
-        self._front, self._knows_space = self._checked(Front(parts, hues)), True
+        style = () if self._front is None else (self._front.hues, self._front.shrinks)
+        self._front, self._knows_space = self._checked(Front(parts, *style)), True
 
     def _checked(self, front: Front) -> Front:
         if self.network is None and front.n_features > MAX_FEATURES:
@@ -131,23 +134,30 @@ class LearnedEncoder(Encoder):
     def encode(self, observation: Any) -> int:
         if self._learned is None:
             return 0 if self._plain is None else self._plain.encode(observation)
-        return self._states(self._features(observation, batched=False)).item()
+        return self._states(observation, batched=False).item()
 
     def encode_batch(self, observations: Any) -> np.ndarray:
         if self._learned is None and self._plain is not None:
             return self._plain.encode_batch(observations)
-        states = [self._states(self._features(chunk)) for chunk in chunks(observations)]
+        states = map(self._states, chunks(observations))
         return np.concatenate([np.zeros(0, dtype=np.int64), *states])
 
     def meet(self, observation: Any) -> int:
         if self._learned is None or not self.adaptive:
             return self.encode(observation)
-        return self._states(self._features(observation, batched=False), growing=True).item()
+        return self._states(observation, batched=False, growing=True).item()
 
     def meet_batch(self, observations: Any) -> np.ndarray:
         if self._learned is None or not self.adaptive:
             return self.encode_batch(observations)
-        return self._states(self._features(observations), growing=True)
+        return self._states(observations, growing=True)
+
+    def condense(self, observations: Any, batched: bool) -> Any:
+        if self._front is None or self._front.shrinkage == 1:
+            return observations
+        with plain_tensors():
+            condensed = self._read(observations, batched, to_fit=True).condensed()
+        return condensed if batched else condensed[0]
 
     def batch_shape(self, observations: Any) -> tuple[int, ...]:
         if self._front is None:
@@ -160,8 +170,9 @@ class LearnedEncoder(Encoder):
         learned = self._on_device()
         assert learned.codebook is not None
         with plain_tensors():
-            points = [learned.view(self._features(chunk)) for chunk in chunks(observations)]
-            return learned.codebook.scores(torch.cat(points)).softmax(1), learned.codebook.states
+            features = (self._features(self._read(chunk)) for chunk in chunks(observations))
+            z = torch.cat([learned.view(learned.points(x)) for x in features])
+            return learned.codebook.scores(z).softmax(1), learned.codebook.states.to(z.device)
 
     def _on_device(self) -> Learned:
         assert self._learned is not None
@@ -170,31 +181,30 @@ class LearnedEncoder(Encoder):
                 self._learned = Learned.load(self._learned.saved(), self._anchor.device)
         return self._learned
 
-    def _features(self, observations: Any, batched: bool = True) -> Tensor:
-        if self._front is None:
-            self._front = self._checked(Front.of(observations))
-        arrays = self._front.read(observations, self._anchor.device, batched)
-        if self.network is None:
-            return self._front.features(arrays)
-        by_path = dict(zip((part.path for part in self._front.parts), arrays, strict=True))
-        dtype = next((p.dtype for p in self.network.parameters()), torch.float32)
-        with plain_tensors():
-            features = self.network(
-                map_leaves(lambda path, _: by_path[path].to(dtype), observations)
-            )
-        features = features.reshape(len(arrays[0]), -1).float()
-        if features.shape[1] > MAX_FEATURES or not features.isfinite().all():
-            raise ValueError(
-                f"network must give at most {MAX_FEATURES:,} finite features for each observation, "
-                f"but gave {features.shape[1]:,}, from {features.min():g} to {features.max():g}."
-            )
-        return features
+    def _read(self, observations: Any, batched: bool = True, to_fit: bool = False) -> Reading:
+        if is_condensed(observations):
+            return Reading.from_condensed(observations, self._anchor.device)
+        if (front := self._front) is None:
+            front = self._front = self._checked(Front.of(observations))
+        arrays = front.read(observations, self._anchor.device, batched)
+        spans = [[x.amin().item(), x.amax().item()] for x in arrays]
+        if (learned := self._learned) and learned.scale and not self.adaptive:
+            learned.scale.refuse_other_units(front.parts, arrays, spans, learned.cells is None)
+        front.check(observations, batched, spans)
+        outputs = front.outputs(self.network, observations, arrays)
+        return Reading(front.shrink(arrays), outputs, extremes(arrays) if to_fit else None)
 
-    def _states(self, features: Tensor, growing: bool = False) -> np.ndarray:
-        if self._learned is None:
-            return np.zeros(len(features), dtype=np.int64)
+    def _features(self, reading: Reading) -> Tensor:
+        assert self._front is not None
+        return self._front.features(reading) if self.network is None else reading.outputs
+
+    def _states(self, observations: Any, batched: bool = True, growing: bool = False) -> np.ndarray:
         with plain_tensors():
-            return self._on_device().states(features, growing)
+            features = self._features(self._read(observations, batched))
+            if self._learned is None:
+                return np.zeros(len(features), dtype=np.int64)
+            learned = self._on_device()
+            return learned.states(learned.points(features), growing)
 
     # Learning
 
@@ -206,12 +216,14 @@ class LearnedEncoder(Encoder):
                 "learn(observations, actions, rewards, next_observations, terminated, truncated)."
             )
         self._plain.adaptive = self._plain.continuous
-        self._plain.fit(observations)
+        self.columns = self._plain.fit(observations).columns
         self._learned, self.examples, self.adaptive, self.settled = None, None, False, True
         return self
 
     def learn(self, steps: RawSteps, final: bool) -> bool:
-        plain = self._plain
+        # The plain encoder cannot read condensed steps. It may stay, but not move or come back.
+        condensed = is_condensed(steps.before)
+        plain = self.plain if condensed else self._plain
         if len(steps.actions) < MIN_STEPS:
             if plain is None:
                 raise ValueError(
@@ -220,38 +232,46 @@ class LearnedEncoder(Encoder):
                 )
             return self._use_plain(steps, final)
         with plain_tensors():
-            sample = self._sample(steps)
             was = self._learned and self._on_device()
+            sample, scale = self._sample(steps, was)
             decoded = was is not None and was.codebook is not None and self.settled
             if plain is not None and not plain.continuous and not decoded and sample.recurs():
                 return self._use_plain(steps, final=True)
             old = torch.zeros_like(sample.points[:, 0], dtype=torch.int64)
             if was is not None and was.codebook is not None:
-                old = nearest(was.view(sample.points), was.codebook.centres)
+                old = nearest(was.view(sample.points), was.codebook.centres.to(old.device))
             found = find_states(sample, old, self._seed, quick=self.continuous and self.settled)
             if not (self.settled and self.continuous):
-                sample, found = self._best_front(steps, sample, found)
+                sample, scale, found = self._other_front(steps, found) or (sample, scale, found)
+            firsts = sample.points[: len(sample)]
             if isinstance(found, States):
-                self._learned, self.settled = (
-                    Learned.of_states(found),
-                    found.confirms(old[: len(sample)]),
-                )
-            elif plain is not None and plain.continuous and found.keeps_all(sample.points):
+                self._learned = Learned.of_states(scale, found)
+                self.settled = found.confirms(old[: len(sample)])
+            elif plain and plain.continuous and not condensed and found.keeps_all(sample.points):
                 return self._use_plain(steps, final)
             else:
-                self._learned = Learned.of_cells(found, sample.points[: len(sample)], self._seed)
+                self._learned = Learned.of_cells(scale, found, firsts, self._seed)
                 self.settled = True
+            self._keep_examples(steps, sample, self._learned.states(firsts, growing=False))
             self.adaptive = not final
-            self._keep_examples(steps, sample)
         return True
 
-    def _sample(self, steps: RawSteps) -> Sample:
-        before, after = (map(self._features, chunks(x)) for x in (steps.before, steps.after))
-        return Sample.of(before, after, steps.actions, steps.rewards, steps.terminated)
+    def _sample(self, steps: RawSteps, was: Learned | None) -> tuple[Sample, Scale]:
+        """Return the steps as points, around the origin that the last fit's view expects."""
 
-    def _best_front(
-        self, steps: RawSteps, sample: Sample, found: States | View
-    ) -> tuple[Sample, States | View]:
+        def read(observations: Any) -> tuple[Tensor, Tensor]:
+            reading = self._read(observations, to_fit=True)
+            assert reading.extremes is not None
+            return self._features(reading), reading.extremes
+
+        origin = None
+        if was is not None:
+            origin = self._anchor.new_zeros(1).double() if was.scale is None else was.scale.origin
+        return scaled_sample(steps, read, origin)
+
+    def _other_front(
+        self, steps: RawSteps, found: States | View
+    ) -> tuple[Sample, Scale, States | View] | None:
         """If states are suspiciously many, try colours the other way: as channels or as hues."""
         front, crowding = self._front, getattr(found, "crowding", math.inf)
         assert front is not None
@@ -260,19 +280,20 @@ class LearnedEncoder(Encoder):
             or self.network is not None
             or not any(part.coloured for part in front.parts)
         ):
-            return sample, found
-        self._front = Front(front.parts, not front.hues)
-        other = self._sample(steps)
-        rival = find_states(other, other.before.new_zeros(len(other.points)), self._seed)
+            return None
+        self._front = Front(front.parts, not front.hues, front.shrinks)
+        sample, scale = self._sample(steps, None)
+        rival = find_states(sample, sample.before.new_zeros(len(sample.points)), self._seed)
         if getattr(rival, "crowding", math.inf) < crowding / 2:
-            return other, rival
+            return sample, scale, rival
         self._front = front
-        return sample, found
+        return None
 
     def _use_plain(self, steps: RawSteps, final: bool) -> bool:
         assert self._plain is not None
-        moved = self._learned is not None or self._plain.continuous
-        if self._plain.continuous:
+        places = self._plain.continuous and not is_condensed(steps.before)
+        moved = self._learned is not None or places
+        if places:
             self._plain.adaptive = True
             self._plain.learn(steps, final)
         self._learned = self.examples = None
@@ -284,12 +305,11 @@ class LearnedEncoder(Encoder):
         if self._plain is not None:
             self._plain.settle()
 
-    def _keep_examples(self, steps: RawSteps, sample: Sample) -> None:
+    def _keep_examples(self, steps: RawSteps, sample: Sample, states: np.ndarray) -> None:
         assert self._front is not None
-        states = self._states(sample.points[: len(sample)])
         shown = len(states) - 1 - in_turns(states[::-1])[:_N_EXAMPLES]  # The latest come first.
-        arrays = self._front.read(take(steps.before, shown), self._anchor.device)
-        self.examples = self._front.pictures(arrays), states[shown]
+        readings = map(self._read, chunks(steps.before, sample.places.cpu().numpy()[shown]))
+        self.examples = self._front.pictures(readings), states[shown]
 
     # Saving
 
@@ -299,7 +319,9 @@ class LearnedEncoder(Encoder):
             (p.bounds.low, p.bounds.high) if p.categorical and p.bounds else () for p in parts
         ]
         return {
-            "format": 1,
+            "format": 2,
+            "shrinks": self._front is None or self._front.shrinks,
+            "columns": self.columns,
             "hues": self._front is not None and self._front.hues,
             "adaptive": self.adaptive,
             "settled": self.settled,
@@ -311,7 +333,7 @@ class LearnedEncoder(Encoder):
         }
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        if saved.get("format") != 1:
+        if saved.get("format") not in (1, 2):
             raise ValueError("The saved LearnedEncoder is from a later release. Upgrade voi-torch.")
         parts = [
             Part(
@@ -328,7 +350,9 @@ class LearnedEncoder(Encoder):
         with plain_tensors():
             learned = saved["learned"] and Learned.load(saved["learned"], self._anchor.device)
         parts = self._front.parts if self._front and self._knows_space else parts
-        self._front = Front(parts, saved["hues"]) if parts else None
+        shrinks = saved.get("shrinks", not saved["hues"])  # The order matters only to hues.
+        self._front = Front(parts, saved["hues"], shrinks) if parts else None
+        self.columns = saved.get("columns")
         self._learned, self.examples = learned, None
         self.adaptive, self.settled = saved["adaptive"], saved["settled"]
 
@@ -354,10 +378,24 @@ class LearnedEncoder(Encoder):
             self._learned = self.examples = None
             self.adaptive, self.settled = self._plain.adaptive, True
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_learned": None, "saved": self._saved()}
+    def _arguments(self) -> dict[str, Any]:
+        return {"network": self.network, "seed": self._seed, "plain": self._plain}
+
+    def _pickled(self) -> dict[str, Any]:
+        parts = self._front.parts if self._front and self._knows_space else []
+        space = [(p.path, p.shape, p.bounds and p.bounds.arguments(), p.categorical) for p in parts]
+        return {"space": space, "like": self._anchor, "saved": self._saved()}
+
+    def _unpickle(self, state: dict[str, Any]) -> None:
+        self._anchor = state["like"]
+        if space := state["space"]:
+            self.restrict(
+                [Part(path, shape, x and Bounds(**x), names) for path, shape, x, names in space]
+            )
+        self._restore(state["saved"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saved = state.pop("saved")
+        saved = state.pop("saved", None)  # Formats 2 and 3 hold this among the attributes.
         super().__setstate__(state)
-        self._restore(saved)
+        if saved is not None:
+            self._restore(saved)

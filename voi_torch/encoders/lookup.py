@@ -11,11 +11,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from voi_torch.chains.states import read_count
 from voi_torch.encoders.base import GROWTH_LOCK, MAX_STATES, Encoder, StateLimitError, describe
 from voi_torch.encoders.bounds import Bounds
+from voi_torch.pickling import public
 
 UNSEEN = 0
 _DIGEST_BYTES = 16
 
 
+@public("voi_torch.encoders")
 class LookupEncoder(Encoder):
     """Number observations from 1 as they first appear.
 
@@ -84,6 +86,15 @@ class LookupEncoder(Encoder):
             )
         self._states = {row.tobytes(): i for i, row in enumerate(state.cpu().numpy(), start=1)}
 
+    def _arguments(self) -> dict[str, Any]:
+        return {"max_states": self.n_states - 1, "contains": self._contains}
+
+    def _pickled(self) -> torch.Tensor:
+        return self.get_extra_state()
+
+    def _unpickle(self, state: torch.Tensor) -> None:
+        self.set_extra_state(state)
+
     def _serialise(self, observation: Any) -> bytes:
         return repr(_plain(observation)).encode()
 
@@ -95,6 +106,7 @@ class LookupEncoder(Encoder):
             )
 
 
+@public("voi_torch.encoders")
 class ArrayLookupEncoder(LookupEncoder):
     """A lookup for integer arrays, such as images, with entries from ``low`` to ``high``."""
 
@@ -108,6 +120,10 @@ class ArrayLookupEncoder(LookupEncoder):
         super().__init__(max_states)
         self._dtype = np.dtype(dtype).newbyteorder("<")
         self._bounds = Bounds(*map(np.array, np.broadcast_arrays(low, high)), whole=True)
+
+    def _arguments(self) -> dict[str, Any]:
+        low, high = self._bounds.low, self._bounds.high
+        return {"low": low, "high": high, "dtype": self._dtype, "max_states": self.n_states - 1}
 
     def _serialise(self, observation: Any) -> bytes:
         array = self._bounds.array(observation)

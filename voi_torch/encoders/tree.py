@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from voi_torch.chains.states import read_count
 from voi_torch.encoders.continuous import ContinuousEncoder, affordable_cells
 from voi_torch.encoders.grid import Lattice, share_bins
+from voi_torch.pickling import public
 
 MAX_AXES = 8
 _TABLE_SIZE = 2**21
@@ -16,6 +17,7 @@ _MAX_RESOLUTION = 256
 _TAIL = 0.0005
 
 
+@public("voi_torch.encoders")
 class TreeEncoder(ContinuousEncoder):
     """Halve, again and again, the box whose points are most spread out.
 
@@ -55,6 +57,9 @@ class TreeEncoder(ContinuousEncoder):
 
     def encode(self, observation: Any) -> int:
         return self._table.item(self._lattice.point(self._bounds.values(observation)))
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | {"n_cells": self.n_states}
 
     def _cells(self, columns: np.ndarray) -> np.ndarray:
         return self._table.take(self._lattice.points(columns)).astype(np.int64)

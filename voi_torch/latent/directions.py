@@ -34,7 +34,9 @@ def moved_directions(sample: Sample, z: Tensor, labels: Tensor | None, seed: int
     if not new.shape[1]:
         return whiten[:, :0]
     generator = torch.Generator().manual_seed(seed)
-    shuffled = (torch.randperm(len(s), generator=generator) for _ in range(_N_SHUFFLES))
+    shuffled = (
+        torch.randperm(len(s), generator=generator, device="cpu") for _ in range(_N_SHUFFLES)
+    )
     luck = max(torch.linalg.eigvalsh(effects(s.surprises[order]))[-1] for order in shuffled)
     sizes, directions = torch.linalg.eigh(effects(s.surprises))
     # In whitened points, a direction's best readout is the direction itself.

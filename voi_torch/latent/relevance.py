@@ -120,7 +120,7 @@ class Entries:
         gram.diagonal(dim1=1, dim2=2).add_(_ROUNDING)
 
         def left(y: Tensor) -> Tensor:
-            slopes = torch.linalg.solve(gram, x @ y.mT / len(self.sample))
+            slopes = torch.linalg.solve_ex(gram, x @ y.mT / len(self.sample)).result
             if ignored is not None:
                 slopes *= ~ignored[parents].unsqueeze(2)
             return y - y.mean(2, keepdim=True) - slopes.mT @ x

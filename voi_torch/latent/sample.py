@@ -20,6 +20,7 @@ class Sample:
         before: The point that each step leaves, ``[N]``.
         after: The point that it reaches.
         actions: Numbered from 0 without gaps.
+        places: Of the steps, among those that were given to ``of``.
     """
 
     points: Tensor
@@ -28,6 +29,7 @@ class Sample:
     actions: Tensor
     rewards: Tensor
     terminated: Tensor
+    places: Tensor
 
     @classmethod
     def of(
@@ -52,7 +54,7 @@ class Sample:
         columns = (
             torch.tensor(x.copy(), device=ends.device) for x in (numbered, rewards, terminated)
         )
-        return cls(torch.cat([points, *others]), starts, ends, *columns)
+        return cls(torch.cat([points, *others]), starts, ends, *columns, starts)
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -69,8 +71,16 @@ class Sample:
 
     def head(self, n: int) -> Sample:
         """Return the first ``n`` steps."""
-        names = ("before", "after", "actions", "rewards", "terminated")
+        names = ("before", "after", "actions", "rewards", "terminated", "places")
         return replace(self, **{name: getattr(self, name)[:n] for name in names})
+
+    def only(self, kept: Tensor) -> Sample:
+        """Return the steps that ``kept`` marks, ``[N]``, with no points but theirs."""
+        if kept.all():
+            return self
+        before, after = (self.points[at[kept]] for at in (self.before, self.after))
+        columns = (x[kept].cpu().numpy() for x in (self.actions, self.rewards, self.terminated))
+        return replace(Sample.of([before], [after], *columns), places=self.places[kept])
 
     def ends(self, table: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rows of a table over the points, before and after each step."""
@@ -111,13 +121,15 @@ def sums(x: Tensor, labels: Tensor, m: int = 0) -> Tensor:
 
 
 def means(x: Tensor, labels: Tensor) -> Tensor:
-    return sums(x, labels) / labels.bincount().clamp(min=1).unsqueeze(1)
+    sizes = labels.bincount()
+    return sums(x, labels, len(sizes)) / sizes.clamp(min=1).unsqueeze(1)
 
 
 def held_out_errors(x: Tensor, labels: Tensor) -> Tensor:
     """Return each row less the mean of the other rows with its label."""
-    others = labels.bincount()[labels].unsqueeze(1) - 1
-    return x - (sums(x, labels)[labels] - x) / others.clamp(min=1)
+    sizes = labels.bincount()
+    others = sizes[labels].unsqueeze(1) - 1
+    return x - (sums(x, labels, len(sizes))[labels] - x) / others.clamp(min=1)
 
 
 def held_out_fit(basis: Tensor, x: Tensor) -> Tensor:

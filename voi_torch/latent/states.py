@@ -78,7 +78,11 @@ def find_states(sample: Sample, old: Tensor, seed: int, quick: bool = False) -> 
         quick: Look at fewer points, because the task is probably continuous.
     """
     points, generator = sample.points, torch.Generator().manual_seed(seed)
-    draws = torch.empty(len(points)).exponential_(generator=generator).to(points)
+    draws = (
+        torch.empty(len(points), dtype=torch.float32, device="cpu")
+        .exponential_(generator=generator)
+        .to(points)
+    )
     fitted = (draws * old.bincount()[old]).argsort()[: _QUICK_POINTS if quick else _FITTED_POINTS]
     tests = Entries(sample.head(_TESTED_NUMBERS // (points.shape[1] + sample.n_actions)))
     kept = tests.moved()

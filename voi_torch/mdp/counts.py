@@ -20,6 +20,7 @@ from voi_torch.mdp.legality import Masks, read_mask
 from voi_torch.mdp.saved import pack, unpack
 from voi_torch.mdp.steps import MAX_REWARD, STEP_BYTES, pack_step, read_indices
 from voi_torch.mdp.tabular import TabularMDP
+from voi_torch.pickling import public
 
 MAX_PAIRS = 2**51
 _BUFFER_STEPS = 65_536
@@ -30,6 +31,7 @@ _SETTINGS = operator.attrgetter("n_states", "n_actions", "forgetting")
 _Table = namedtuple("_Table", ["keys", "counts", "sums", "steps"])
 
 
+@public("voi_torch")
 class TransitionCounts:
     """Exact counts of (state, action, next state), with rewards and terminations.
 

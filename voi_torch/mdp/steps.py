@@ -33,6 +33,29 @@ def read_indices(values: Any, name: str, limit: int) -> np.ndarray:
     return values.astype(np.int64, copy=False)
 
 
+def read_lookup(states: Any, n_states: int) -> np.ndarray:
+    """Return states that are to be looked up. They may have any shape, but not be one-hot."""
+    if type(states) is not np.ndarray:
+        states = to_numpy(states, "The state")
+    refuse_one_hot(states, n_states)
+    return read_indices(states, "state", n_states)
+
+
+def refuse_one_hot(values: np.ndarray, n: int) -> None:
+    """Raise an error if an array is made of one-hot rows of length ``n``, and not of numbers.
+
+    One row of integers passes, since that is also what ``n`` environments may show.
+    """
+    rows = values.ndim > 1 or (values.ndim == 1 and values.dtype.kind in "bf")
+    if not (rows and values.size and values.shape[-1] == n > 1):
+        return
+    if ((values == 1).sum(-1) == 1).all() and np.count_nonzero(values) * n == values.size:
+        raise ValueError(
+            f"The states have shape {values.shape} and look one-hot. Pass their numbers, as "
+            "argmax(-1) gives them. If they are numbers, pass them as flat integers."
+        )
+
+
 def _read_flags(values: Any, name: str) -> np.ndarray:
     if type(values) is np.ndarray and values.dtype == bool:
         return values

@@ -15,11 +15,13 @@ from voi_torch._runtime import warn
 from voi_torch.abstraction import StateAbstraction
 from voi_torch.abstraction.diagnosis import Diagnosis
 from voi_torch.chains.states import to_numpy
+from voi_torch.pickling import public
 lazy from voi_torch.monitor import images
 
 _PSI_ROWS = 320
 
 
+@public("voi_torch.monitor")
 class TensorBoardMonitor:
     """Log each refit's scalars, group sizes and pictures against environment steps.
 

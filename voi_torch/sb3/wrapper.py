@@ -1,21 +1,23 @@
 """The wrapper of a Stable-Baselines3 ``VecEnv``."""
 
 import copy
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, Unpack
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from gymnasium import Space, spaces
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, is_vecenv_wrapped
 
+from voi_torch.pickling import public
 from voi_torch.wrappers.batched import BatchedCore, Departure
 from voi_torch.wrappers.core import GROUND_STATE, Options
 from voi_torch.wrappers.masks import METHOD, Method, masks_of
 from voi_torch.wrappers.players import VectorStep
 
 
+@public("voi_torch.sb3")
 class VecAggregateObservation(BatchedCore, VecEnvWrapper):
     """Replace the observations of a ``VecEnv`` by group ids from one shared abstraction.
 
@@ -27,8 +29,6 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
         >>> model = DQN("MlpPolicy", env).learn(50_000)
     """
 
-    _departure: Departure | None = None
-
     def __init__(
         self, venv: VecEnv, max_groups: int | None = None, **options: Unpack[Options]
     ) -> None:
@@ -37,11 +37,16 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
                 f"VecAggregateObservation wraps a Stable-Baselines3 VecEnv, such as make_vec_env "
                 f"gives, not a {type(venv).__name__}. For Gymnasium's, see voi_torch.wrappers."
             )
+        others = set(vars(self))
         VecEnvWrapper.__init__(self, venv)
-        self.observation_space = self._set_up(
-            venv.observation_space, venv.action_space, max_groups, **options
-        )
+        space = venv.observation_space
+        if is_vecenv_wrapped(venv, VecFrameStack):
+            space = _with_zeros(space)
+        self.observation_space = self._set_up(space, venv.action_space, max_groups, **options)
         self._stepper = _Stepper(venv)
+        self._states = self._masks = None
+        self._departure: Departure | None = None
+        self._own_names = frozenset(vars(self).keys() - others)
 
     def reset(self) -> Any:
         """Restart all environments, after the warm-up if there are no groups yet."""
@@ -69,14 +74,22 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
         return self._shown(observations, emitted), rewards, dones, infos
 
     def has_attr(self, attr_name: str) -> bool:
-        return attr_name == METHOD or self.venv.has_attr(attr_name)
+        return attr_name in ("frozen", METHOD) or self.venv.has_attr(attr_name)
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        """Return an attribute of each environment, or this wrapper's if it stands in for them."""
+        chosen = self._chosen(indices)
+        if attr_name == "frozen":
+            return [self.frozen for _ in chosen]
+        if attr_name == METHOD and not self.venv.has_attr(METHOD):
+            return [partial(self._mask_of, i) for i in chosen]
+        return self.venv.get_attr(attr_name, indices)
 
     def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> Any:
         """Call a method of the environments. ``action_masks`` also gives masks from their infos."""
         if method_name != METHOD or self.venv.has_attr(METHOD):
             return self.venv.env_method(method_name, *args, indices=indices, **kwargs)
-        masks = self._flat_masks(self.num_envs)
-        return masks if indices is None else [masks[i] for i in np.ravel(indices)]
+        return [self._mask_of(i) for i in self._chosen(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         """Set an attribute of the environments, except ``frozen``, which is this wrapper's."""
@@ -92,16 +105,18 @@ class VecAggregateObservation(BatchedCore, VecEnvWrapper):
         self._release()
         self.venv.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        del state["class_attributes"]  # Stable-Baselines3 fills it with unpicklable descriptors.
-        del state["_stepper"]
-        return state
+    def _chosen(self, indices: Any) -> list[int]:
+        everyone = list(range(self.num_envs))
+        return everyone if indices is None else [everyone[i] for i in np.ravel(indices)]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.class_attributes = dict(inspect.getmembers(type(self)))
-        super().__setstate__(state)
-        self._stepper = _Stepper(self.venv)
+    def _pickled(self) -> tuple[Any, dict[str, Any]]:
+        state = {"states": self._states, "masks": self._masks, "departure": self._departure}
+        return self.venv, state
+
+    def _unpickle(self, env: Any, options: Any, state: dict[str, Any]) -> None:
+        VecAggregateObservation.__init__(self, env, **options)
+        self._states, self._masks = state["states"], state["masks"]
+        self._departure = state["departure"]
 
     @contextmanager
     def _source(self, options: Any) -> Iterator[_Stepper]:
@@ -140,6 +155,15 @@ class _Stepper:
             restarts = self._venv.unwrapped.reset_infos
             infos = [restarts[i] if i in step.finals else info for i, info in enumerate(infos)]
         return step._replace(masks=masks_of(infos, self._method))
+
+
+def _with_zeros(space: Space) -> Space:
+    """Widen integer limits to hold 0, with which ``VecFrameStack`` pads an episode's start."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _with_zeros(part)) for key, part in space.items()])
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.integer):
+        return spaces.Box(space.low.clip(max=0), space.high.clip(min=0), dtype=space.dtype.type)
+    return space
 
 
 def _read_step(observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> VectorStep:

@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from voi_torch.chains.states import to_numpy
 from voi_torch.encoders.batches import detach, unstack
-from voi_torch.wrappers.masks import Method, masks_of, vector_mask_method
+from voi_torch.wrappers.masks import masks_of, vector_mask_method
 from voi_torch.wrappers.players import VectorStep
 
 _NO_FINALS: Mapping[int, Any] = frozendict()
@@ -23,11 +23,6 @@ class EpisodeTracker:
     Attributes:
         masks: The action mask of each environment whose episode goes on.
     """
-
-    masks: Sequence[Any] | None = None
-    _mask_method: Method = None
-    _doubtful: np.ndarray | None = None
-    _next_seed: int | None = None
 
     def __init__(self, env: VectorEnv) -> None:
         if (mode := env.metadata.get("autoreset_mode")) is None:
@@ -42,7 +37,25 @@ class EpisodeTracker:
         # The environments whose last step ended an episode, and which have not restarted.
         self.finished = np.zeros(env.num_envs, dtype=bool)
         self._observations: Any = None
+        self.masks: Sequence[Any] | None = None
+        self._doubtful: np.ndarray | None = None
+        self._next_seed: int | None = None
         self._mask_method = vector_mask_method(env)
+
+    def saved(self) -> dict[str, Any]:
+        """Return where the episodes stand."""
+        return {
+            "finished": self.finished,
+            "observations": self._observations,
+            "masks": self.masks,
+            "doubtful": self._doubtful,
+            "next_seed": self._next_seed,
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self.finished, self._observations = saved["finished"], saved["observations"]
+        self.masks, self._doubtful = saved.get("masks"), saved.get("doubtful")
+        self._next_seed = saved.get("next_seed")
 
     @contextmanager
     def lent(self) -> Iterator[None]:

@@ -16,12 +16,13 @@ Departure = tuple[np.ndarray, np.ndarray]
 class BatchedCore(WrapperCore):
     """Follows the ground state of every environment through the steps that a wrapper reports."""
 
-    # Where the next transitions start, or None if that is not known.
-    _states: np.ndarray | None = None
-    _masks: Sequence[Any] | None = None
+    #: Where the next transitions start, or None if that is not known.
+    _states: np.ndarray | None
+    _masks: Sequence[Any] | None
 
-    def _flat_masks(self, n_envs: int) -> list[np.ndarray]:
-        return [flat_mask(mask, self._actions.space) for mask in self._masks or [None] * n_envs]
+    def _mask_of(self, i: int) -> np.ndarray:
+        """Return which actions are legal now in one environment."""
+        return flat_mask(None if self._masks is None else self._masks[i], self._actions.space)
 
     def _see_reset(
         self, observations: Any, masks: Sequence[Any] | None

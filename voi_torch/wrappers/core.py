@@ -9,7 +9,9 @@ from typing import Any, TypedDict
 
 import numpy as np
 from gymnasium import Space, spaces
+from torch.utils.hooks import RemovableHandle
 
+from voi_torch import pickling
 from voi_torch._runtime import warn
 from voi_torch.abstraction import StateAbstraction
 from voi_torch.abstraction.diagnosis import Diagnosis
@@ -18,7 +20,7 @@ from voi_torch.encoders import Encoder, MultiDiscreteEncoder
 from voi_torch.encoders.base import MAX_STATES
 from voi_torch.exploration.stopping import AUDIT_STEPS
 from voi_torch.monitor import TensorBoardMonitor
-from voi_torch.wrappers import agents, warmup
+from voi_torch.wrappers import agents, migrations, warmup
 from voi_torch.wrappers.spaces import EncoderChoice, make_actions, make_encoder
 
 GROUND_STATE = "ground_state"
@@ -56,8 +58,9 @@ class WrapperCore:
     """The part of a wrapper that does not depend on how its environment steps."""
 
     _abstraction: StateAbstraction
-    _monitor: TensorBoardMonitor | None = None
-    _keeps = False
+    #: The attributes that ``__init__`` made. A pickle holds only the others, as they are.
+    _own_names: frozenset[str]
+    _guard: RemovableHandle | None = None
 
     def _set_up(
         self,
@@ -86,7 +89,7 @@ class WrapperCore:
             warmup_steps = read_count(warmup_steps, "warmup_steps")
         seed = settings.get("seed", 0)
         self._actions = make_actions(action_space, action_bins, seed=seed)
-        self._actions.heeds_masks = bool(action_masks)
+        self._actions.heeds_masks, self._action_bins = bool(action_masks), action_bins
         make = partial(
             make_encoder,
             observation_space,
@@ -108,6 +111,7 @@ class WrapperCore:
         self._warmup_steps, self._progress = warmup_steps, progress
         self._soft, self._online, self._frozen = soft, online is None or online, bool(frozen)
         self._warnings: set[str] = set()
+        self._monitor: TensorBoardMonitor | None = None
         if logdir is not None or writer is not None:
             self._monitor = TensorBoardMonitor(abstraction, logdir=logdir, writer=writer)
         self._attach(abstraction)
@@ -225,8 +229,9 @@ class WrapperCore:
         self._attach(leader.abstraction)
 
     def _detach(self) -> None:
-        if (guard := vars(self).pop("_guard", None)) is not None:
-            guard.remove()
+        if self._guard is not None:
+            self._guard.remove()
+        self._guard = None
 
     def _release(self) -> None:
         self._detach()
@@ -234,11 +239,49 @@ class WrapperCore:
             self._monitor.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("_guard", "_knows")}
+        options: Options = {
+            "abstraction": self._abstraction,
+            "action_bins": self._action_bins,
+            "action_masks": self._actions.heeds_masks,
+            "warmup_steps": self._warmup_steps,
+            "progress": self._progress,
+            "soft": self._soft,
+            "keep_observation": self._keeps,
+            "online": self._online,
+            "frozen": self._frozen,
+        }
+        state = {
+            "monitor": self._monitor,
+            "shares": self._shares,
+            "warnings": self._warnings,
+            "action_space": self._actions.space,  # It draws the actions that are ignored.
+        }
+        env, episode = self._pickled()
+        own = self._own_names | {"_own_names"}
+        return {
+            "pickle_format": pickling.FORMAT,
+            "env": env,
+            "options": options,
+            "state": state | episode,
+            "attributes": {name: x for name, x in vars(self).items() if name not in own},
+        }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._attach(self.abstraction)
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        if not pickling.is_versioned(pickled):
+            pickled = migrations.from_attributes(pickled)
+        options, state = pickled["options"], pickled["state"]
+        vars(self).update(pickled["attributes"])
+        self._unpickle(pickled["env"], options | {"encoder": options["abstraction"].encoder}, state)
+        self._monitor, self._shares = state["monitor"], state["shares"]
+        self._warnings, self._actions.space = state["warnings"], state["action_space"]
+
+    def _pickled(self) -> tuple[Any, dict[str, Any]]:
+        """Return the inner environment, and the state that only this kind of wrapper has."""
+        raise NotImplementedError
+
+    def _unpickle(self, env: Any, options: Any, state: dict[str, Any]) -> None:
+        """Build this wrapper around ``env``, and take back what ``_pickled`` returned."""
+        raise NotImplementedError
 
     def _start(self, options: Any) -> None:
         """Before a reset, see that there are groups to emit, and that they suit the agent."""

@@ -76,7 +76,9 @@ class Player:
         self.settled = self.confirmed = encoder.settled
         self.cells = encoder.continuous
         self.steps_since_end, self.time_limit, self.ends, self.width = 0, 0, False, 1
+        #: The present observation, and what the history keeps of it.
         self.observation: Any = None
+        self.kept: Any = None
         self.state: Any = None
         self.masks: Any = None
 
@@ -156,9 +158,10 @@ class _OnePlayer(Player):
         self.state = self.encode(observation)
         if self.history is not None:
             self.observation = detach(observation)
+            self.kept = self.encoder.condense(self.observation, batched=False)
 
     def step(self) -> int:
-        state, before, mask = self.state, self.observation, self.actions.mask(self.masks)
+        state, before, mask = self.state, self.kept, self.actions.mask(self.masks)
         action = self.choose(state, 0, mask)
         mask = None if self.history is None else detach(mask)
         observation, reward, terminated, truncated, info = self.source.step(
@@ -168,7 +171,7 @@ class _OnePlayer(Player):
         if self.counting:
             self.abstraction.record(state, action, reward, self.state, terminated, truncated)
         if self.history is not None:
-            self.keep(0, before, mask, action, self.observation, reward, terminated, truncated)
+            self.keep(0, before, mask, action, self.kept, reward, terminated, truncated)
         if self.audit is not None:
             self.audit.note(0, float(to_numpy(reward, "The reward").item()), terminated, truncated)
         self.steps_since_end += 1
@@ -198,9 +201,10 @@ class _ManyPlayer(Player):
             self.abstraction.keep_examples(self.state, observation)
         if self.history is not None:
             self.observation = detach(observation)
+            self.kept = encoder.condense(self.observation, batched=True)
 
     def step(self) -> int:
-        states, before, masks = self.state, self.observation, [None] * self.width
+        states, before, masks = self.state, self.kept, [None] * self.width
         if self.masks is not None:
             masks = [detach(self.actions.mask(mask)) for mask in self.masks]
         actions = np.array([self.choose(x, i, masks[i]) for i, x in enumerate(states.tolist())])
@@ -215,9 +219,9 @@ class _ManyPlayer(Player):
             columns = (states, actions, rewards, successors, terminated, truncated)
             self.abstraction.record_batch(*(column[real] for column in columns))
         if self.history is not None:
-            before, after = unstack(before), list(unstack(self.observation))
+            before, after = unstack(before), list(unstack(self.kept))
             for i, final in step.finals.items():
-                after[i] = detach(final)
+                after[i] = self.encoder.condense(detach(final), batched=False)
             for i in real.tolist():
                 outcome = rewards[i], terminated[i], truncated[i]
                 self.keep(i, before[i], masks[i], int(actions[i]), after[i], *outcome)

@@ -1,6 +1,7 @@
 """The wrapper of one Gymnasium environment."""
 
 import copy
+import operator
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,11 +12,13 @@ import numpy as np
 
 from voi_torch.abstraction import StateAbstraction
 from voi_torch.encoders import DiscreteEncoder
+from voi_torch.pickling import public
 from voi_torch.wrappers import callers, masks
 from voi_torch.wrappers.core import GROUND_STATE, Options, WrapperCore
 from voi_torch.wrappers.spaces import DiscreteActions
 
 
+@public("voi_torch.wrappers")
 class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructorArgs):
     """Replace each observation by the id of its group, and learn the groups from what happens.
 
@@ -47,9 +50,6 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
         objective, discount, tolerance, lag, features, forgetting, seed: Passed to the abstraction.
     """
 
-    _mask: Any = None
-    _mask_method: masks.Method = None
-
     def __init__(
         self, env: gym.Env, max_groups: int | None = None, **options: Unpack[Options]
     ) -> None:
@@ -59,17 +59,20 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
                 "many, use voi_torch.wrappers.vector.AggregateObservation (Gymnasium) or "
                 "voi_torch.sb3.VecAggregateObservation (Stable-Baselines3)."
             )
+        if isinstance(shared := options.get("abstraction"), Shared):
+            options["abstraction"] = shared.abstraction
+        others = set(vars(self))
         gym.Wrapper.__init__(self, env)
-        recorded = _recorded(options)
+        self._spec_options = {"max_groups": max_groups, **_recorded(options)}
         self.observation_space = self._set_up(
             env.observation_space, env.action_space, max_groups, **options
         )
-        gym.utils.RecordConstructorArgs.__init__(
-            self, _disable_deepcopy=True, max_groups=max_groups, **recorded
-        )
+        self._record_spec()
+        self._mask: Any = None
         self._mask_method = masks.mask_method(env)
         # Where the next transition starts, or None if the next step is not a known transition.
         self._state: int | None = None
+        self._own_names = frozenset(vars(self).keys() - others)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -137,6 +140,23 @@ class AggregateObservation(WrapperCore, gym.Wrapper, gym.utils.RecordConstructor
         self._record: Callable[..., None] = abstraction.record
         self._emit_one: Callable[[int], Any] = self._psi if self._soft else abstraction.id_of
 
+    def _record_spec(self) -> None:
+        options = self._spec_options
+        if options.get("abstraction") is not None:
+            options = options | {"abstraction": Shared(options["abstraction"])}
+        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
+
+    def _pickled(self) -> tuple[Any, dict[str, Any]]:
+        state = {"spec_options": self._spec_options, "state": self._state, "mask": self._mask}
+        return self.env, state
+
+    def _unpickle(self, env: Any, options: Any, state: dict[str, Any]) -> None:
+        others, self._spec_options = set(vars(self)), state["spec_options"]
+        self._record_spec()  # Gymnasium keeps the arguments that it is given first.
+        AggregateObservation.__init__(self, env, **options)
+        self._spec_options, self._state = state["spec_options"], state["state"]
+        self._mask, self._own_names = state["mask"], frozenset(vars(self).keys() - others)
+
     def _psi(self, state: int) -> np.ndarray:
         return self._emit(np.array([state]))[0]
 
@@ -176,6 +196,20 @@ def find_wrapper(env: Any) -> AggregateObservation | None:
             return env
         env = env.env
     return None
+
+
+class Shared:
+    """Stands for ``abstraction=`` in a spec, which every wrapper outside this one deep-copies."""
+
+    def __init__(self, abstraction: StateAbstraction) -> None:
+        self.abstraction = abstraction
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Shared:
+        """Keep the same abstraction, unless it is being copied with its environment."""
+        return Shared(memo.get(id(self.abstraction), self.abstraction))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.abstraction], 0)  # Unpickles as the abstraction itself.
 
 
 class _ResetWith(gym.Wrapper):

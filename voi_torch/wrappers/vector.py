@@ -38,13 +38,16 @@ class AggregateObservation(BatchedCore, VectorWrapper):
                 "voi_torch.wrappers.AggregateObservation for one environment, or "
                 "voi_torch.sb3.VecAggregateObservation for a Stable-Baselines3 VecEnv."
             )
+        others = set(vars(self))
         VectorWrapper.__init__(self, env)
+        self._states = self._masks = None
         self._tracker = EpisodeTracker(env)
         self.single_observation_space = self._set_up(
             env.single_observation_space, env.single_action_space, max_groups, **options
         )
         self.observation_space = batch_space(self.single_observation_space, env.num_envs)
         self._everyone = np.ones(env.num_envs, dtype=bool)
+        self._own_names = frozenset(vars(self).keys() - others)
 
     @property
     def autoreset_mode(self) -> AutoresetMode:
@@ -72,12 +75,21 @@ class AggregateObservation(BatchedCore, VectorWrapper):
 
     def action_masks(self) -> np.ndarray:
         """Return which actions are legal now in each environment."""
-        return np.stack(self._flat_masks(self.num_envs))
+        return np.stack([self._mask_of(i) for i in range(self.num_envs)])
 
     def close(self, **kwargs: Any) -> None:
         """Close the environments, and the log if this wrapper opened it."""
         self._release()
         self.env.close(**kwargs)
+
+    def _pickled(self) -> tuple[Any, dict[str, Any]]:
+        state = {"states": self._states, "masks": self._masks, "episodes": self._tracker.saved()}
+        return self.env, state
+
+    def _unpickle(self, env: Any, options: Any, state: dict[str, Any]) -> None:
+        AggregateObservation.__init__(self, env, **options)
+        self._states, self._masks = state["states"], state["masks"]
+        self._tracker.restore(state["episodes"])
 
     def _map_finals(self, info: Any, raw: Mapping[int, Any], successors: np.ndarray) -> None:
         ended, finals = list(raw), np.full(len(successors), None, dtype=object)
