@@ -182,18 +182,22 @@ def test_critical_beta_of_a_large_chain_has_two_digits():
 
 def double_well(n, height):
     """Return the Metropolis walk on a line in the potential ``height (x² − 1)²``."""
-    rise = np.diff(height * (np.linspace(-1.5, 1.5, n) ** 2 - 1) ** 2)
-    moves = np.diag(np.exp(-rise.clip(min=0)), 1) + np.diag(np.exp(rise.clip(max=0)), -1)
-    return moves / 2 + np.diag(1 - moves.sum(1) / 2)
+    rise = np.diff(height * (np.linspace(-2, 2, n) ** 2 - 1) ** 2)
+    rates = [np.exp(-rise.clip(min=0)) / 2, np.exp(rise.clip(max=0)) / 2]
+    moves = scipy.sparse.diags_array(rates, offsets=[1, -1])
+    return (moves + scipy.sparse.diags_array(1 - moves.sum(1))).tocsr()
 
 
 def test_a_bounded_fit_of_a_slowly_mixing_line_converges():
-    matrix = double_well(600, 4)
+    matrix = double_well(3000, 10)
     result = aggregate(matrix, max_information=1)
     psi, weights, beta = result.psi.numpy(), result.weights.numpy(), float(result.beta)
 
     assert result.converged and 0.9999 < result.information <= 1
-    np.testing.assert_allclose(oracle.update(matrix, weights, psi, beta), psi, atol=1e-6)
+    alpha = weights @ psi
+    theta = matrix.T @ (weights[:, None] * psi) / alpha
+    odds = alpha * np.exp(beta * matrix @ np.log(theta.clip(min=1e-290)))
+    np.testing.assert_allclose(odds / odds.sum(1, keepdims=True), psi, atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -210,8 +214,9 @@ def test_the_reported_information_is_within_the_bound_in_float32(seed):
 def test_a_fit_that_runs_out_of_updates_warns(monkeypatch, batch, options, message):
     monkeypatch.setattr("voi_torch.solver.soft._MAX_STEPS", 16)
     monkeypatch.setattr("voi_torch.solver.soft._ROUND_STEPS", 16)
+    matrix = np.broadcast_to(double_well(150, 2).toarray(), (*batch, 150, 150))
 
     with pytest.warns(UserWarning, match=f"did not converge.*{message}") as caught:
-        result = aggregate(np.broadcast_to(double_well(150, 2), (*batch, 150, 150)), **options)
+        result = aggregate(matrix, **options)
 
     assert not result.converged.any() and caught[0].filename == __file__

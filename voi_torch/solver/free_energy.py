@@ -138,12 +138,14 @@ def relax(
     """Iterate the updates to a fixed point. Returns ``psi`` and whether it converged, ``[B]``.
 
     Near a critical β the plain updates crawl. Nesterov's momentum on their logits takes the root
-    of their number, and starts again whenever the motion turns uphill.
+    of their number, and starts again whenever the motion turns uphill. States too light to show in
+    that test would swing for ever, so each of those also starts again when its own motion does.
     """
     problem = objective.problem
     weights = problem.weights.unsqueeze(-1)
     done = torch.zeros_like(weights[:, :1], dtype=torch.bool)
     ahead, age = psi, torch.zeros_like(weights[:, :1])
+    light = faint if (faint := weights < 1e-4 / problem.n_states).any() else None
     logits = last = aim = behind = None
     for step in range(1, max_steps + 1):
         last, logits = logits, objective.logits(problem.gather_soft(ahead))
@@ -155,8 +157,11 @@ def relax(
             if step == max_steps or done.all():
                 break
         if aim is not None and behind is not None:
-            slope = (logits - aim).mul_(ahead - behind).mul_(weights).sum((1, 2), keepdim=True)
-            age = torch.where(slope > 0, age + 1, 0)
+            slopes = (logits - aim).mul_(ahead - behind).sum(2, keepdim=True)
+            downhill = torch.bmm(weights.mT, slopes) > 0
+            if light is not None:
+                downhill = downhill & (~light | (slopes >= 0))
+            age = torch.where(downhill, age + 1, 0)
         aim = logits
         if last is not None:  # A logit leaps when a centre first reaches a column.
             aim = torch.addcmul(logits, last.sub(logits).clamp_(-2, 2), age / (age + 3), value=-1)

@@ -25,8 +25,8 @@ from voi_torch.solver.regroup import (
 from voi_torch.solver.terms import KLTerm, Merges, own, plogp
 from voi_torch.solver.updates import normalised_exp_
 
-#: The log Bayes factor by which groups must beat one group: decisive, on Jeffreys's scale.
-_DECISIVE = math.log(100)
+#: The log Bayes factor by which groups must beat one group: strong evidence, on Jeffreys's scale.
+_STRONG = math.log(10)
 
 
 class Cuts(NamedTuple):
@@ -82,7 +82,7 @@ class Mixture(Problem):
         return self._log_marginal(groups.sums[0]) + groups.alpha.double().clamp(min=1).lgamma_()
 
     def pays(self, own: Tensor) -> Tensor:
-        """Say whether the present groups, which must be hard, beat one group decisively, ``[B]``.
+        """Say whether the present groups, which must be hard, clearly beat one group, ``[B]``.
 
         Groups that were fitted to noise together can each look worth keeping, so the whole is
         tested too: by its Bayes factor against the overall frequencies, which must also pay for
@@ -96,7 +96,7 @@ class Mixture(Problem):
         sums = sums * (own @ self.parts).unsqueeze(1)
         together = (sums.sum(2).double() * (self.prior[..., 0] / self.prior_mass).log()).sum(1)
         apart = (self._log_marginal(sums) + plogp(sizes)).sum(1) - plogp(sizes.sum(1))
-        return apart - together > _DECISIVE
+        return apart - together > _STRONG
 
     def merges(self, groups: Groups) -> Merges:
         """Return the evidence that merging loses. The bounds only rank the partners."""
