@@ -147,6 +147,12 @@ class Front:
     def layout(self) -> list[tuple[Path, tuple[int, ...], bool]]:
         return [(part.path, part.shape, part.categorical) for part in self.parts]
 
+    @property
+    def pixels(self) -> np.ndarray:
+        """Mark the features that come from images."""
+        sizes = [part.n_features(self.shrinkage * self._pool, self.hues) for part in self.parts]
+        return np.repeat([bool(part.image_axes) for part in self.parts], sizes)
+
     def batch_shape(self, observations: Any) -> tuple[int, ...]:
         path, shape = self.parts[0][:2]
         whole = tuple(np.shape(select(observations, [path], batched=True)))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from voi_torch._runtime import plain_tensors
 from voi_torch.chains.states import read_count
 from voi_torch.encoders.base import Encoder
-from voi_torch.encoders.batches import RawSteps, chunks, in_turns
+from voi_torch.encoders.batches import RawSteps, chunks, in_turns, take
 from voi_torch.encoders.bounds import Bounds
 from voi_torch.encoders.front import MAX_FEATURES, Front, Part, Reading, extremes, is_condensed
 from voi_torch.encoders.learned_states import Learned
@@ -181,11 +181,16 @@ class LearnedEncoder(Encoder):
                 self._learned = Learned.load(self._learned.saved(), self._anchor.device)
         return self._learned
 
+    def _front_for(self, batch: Any) -> Front:
+        """Return the front. Where no space was declared, the first batch sets it."""
+        if self._front is None:
+            self._front = self._checked(Front.of(batch))
+        return self._front
+
     def _read(self, observations: Any, batched: bool = True, to_fit: bool = False) -> Reading:
         if is_condensed(observations):
             return Reading.from_condensed(observations, self._anchor.device)
-        if (front := self._front) is None:
-            front = self._front = self._checked(Front.of(observations))
+        front = self._front_for(observations)
         arrays = front.read(observations, self._anchor.device, batched)
         spans = [[x.amin().item(), x.amax().item()] for x in arrays]
         if (learned := self._learned) and learned.scale and not self.adaptive:
@@ -267,7 +272,9 @@ class LearnedEncoder(Encoder):
         origin = None
         if was is not None:
             origin = self._anchor.new_zeros(1).double() if was.scale is None else was.scale.origin
-        return scaled_sample(steps, read, origin)
+        front = self._front_for(take(steps.before, slice(1)))
+        pixels = front.pixels if self.network is None else np.array([False])
+        return scaled_sample(steps, read, pixels, origin)
 
     def _other_front(
         self, steps: RawSteps, found: States | View

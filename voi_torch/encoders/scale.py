@@ -81,12 +81,16 @@ class Scale:
 
 
 def scaled_sample(
-    steps: RawSteps, read: Callable[[Any], tuple[Tensor, Tensor]], origin: Tensor | None
+    steps: RawSteps,
+    read: Callable[[Any], tuple[Tensor, Tensor]],
+    pixels: np.ndarray,
+    origin: Tensor | None,
 ) -> tuple[Sample, Scale]:
     """Return the steps that hold no bad reading as points, and the scale that makes such points.
 
     Args:
         read: Gives a batch's features, ``[B, d]``, and the extremes of its parts, ``[B, P, 2]``.
+        pixels: Marks the features that come from images, ``[d]``, or holds one flag for all.
         origin: By default, the median of the first steps.
     """
     if origin is None:
@@ -105,9 +109,15 @@ def scaled_sample(
     blocks = (x.T.contiguous().cpu().numpy() for x in points.split(_BLOCK // len(points) + 1, 1))
     low, high = points.new_tensor(np.hstack([inlier_range(x, _MARGIN) for x in blocks]))
     good = ~bad_readings(sample, low, high, factor=1 + _MARGIN)
-    margin = _MARGIN * (high - low)
-    points.clamp_(low := low - margin, high := high + margin)
     sample = sample.only(good[sample.before] & good[sample.after])
+    # Pixels share their units, so an outlier that is no bad reading is a pixel that is seldom lit.
+    is_pixel = torch.from_numpy(pixels).to(points.device)
+    low, high = (
+        sample.points.amin(0).where(is_pixel, low),
+        sample.points.amax(0).where(is_pixel, high),
+    )
+    margin = _MARGIN * (high - low)
+    sample.points.clamp_(low := low - margin, high := high + margin)
 
     extremes = torch.cat(seen)[sample.places]
     least, most = extremes.unbind(2)
