@@ -9,7 +9,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 _setup_privateuseone_for_python_backend("standin")
 DEVICE = torch.device("standin", 0)
 
-#: The operations launched, the waits for them, and the views.
+#: The operations launched, the waits for them, the uploads from the host, and the views.
 counts = Counter()
 
 aten = torch.ops.aten
@@ -17,10 +17,11 @@ COPIES = {aten._to_copy, aten.copy_}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 PRODUCTS = {aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm, aten.baddbmm}
 #: On a GPU these add floats in no fixed order.
-SCATTERS = {aten.scatter_add, aten.scatter_add_, aten.index_add, aten.index_add_}
+SCATTERS = {aten.scatter_add, aten.scatter_add_, aten.index_add, aten.index_add_, aten.cumsum}
 WAITS = {
     *(aten._local_scalar_dense, aten.nonzero, aten.equal, aten.is_nonzero, aten.masked_select),
     *(aten._unique2, aten.unique_dim, aten.unique_consecutive, aten.bincount, aten._linalg_eigh),
+    aten._linalg_check_errors,
 }
 
 
@@ -103,7 +104,11 @@ def run(func, args, kwargs):
     if resident and name not in COPIES:
         refuse(name, tensors, args)
     leaves = target is not None and not arrives
+    # Indexing by a mask first finds out how many entries it marks.
+    masked = name in INDEXING and any(x is not None and x.dtype == torch.bool for x in args[1])
     counts["waits" if leaves or name in WAITS else "views" if func.is_view else "operations"] += 1
+    counts["waits"] += masked
+    counts["uploads"] += arrives and not resident and name is aten._to_copy
     options = {key: on_host(x) for key, x in kwargs.items()}
     if name is aten._to_copy:
         options.pop("layout", None)

@@ -35,11 +35,12 @@ CALLS = {
 
 
 def cost(call, matrix):
+    """Return the operations, and the waits or the uploads, whichever are more."""
     with stand_in.Strict():
         matrix = torch.tensor(matrix, dtype=torch.float32).to(stand_in.DEVICE)
         stand_in.counts.clear()
         call(matrix)
-    return stand_in.counts["operations"], stand_in.counts["waits"]
+    return stand_in.counts["operations"], max(stand_in.counts["waits"], stand_in.counts["uploads"])
 
 
 @pytest.mark.parametrize(("n", "batch"), [(200, 1), (900, 1), (32, 256)])

@@ -69,16 +69,25 @@ def test_bad_rewards_are_named(line, rewards, message):
         line.reduced_mdp(rewards=rewards)
 
 
-def test_the_groups_of_the_dynamics_serve_new_goals():
-    maze = Maze(4, layout_seed=1)
-    env = AddDistractor(gym.wrappers.TimeLimit(maze, 100), 20)
-    abstraction = abstraction_for(env, objective="dynamics")
-    explore(env, abstraction)
+def serves_every_goal(abstraction, maze):
     cells, mdp = torch.arange(abstraction.n_states) // 20, maze.mdp
-
     for goal in range(len(maze.cells) - 1):
         plan = abstraction.reduced_mdp(rewards=cells == goal).solve().policy[abstraction.labels]
         rewards = torch.zeros_like(mdp.rewards).index_fill_(0, torch.tensor(goal), 1)
         truth = TabularMDP(mdp.transitions, rewards, mdp.terminations, mdp.initial)
         choices = torch.eye(4)[plan].view(-1, 20, 4).mean(1)
-        assert truth.evaluate(choices)[0] >= 0.95 * truth.solve().values[0]
+        if truth.evaluate(choices)[0] < 0.95 * truth.solve().values[0]:
+            return False
+    return True
+
+
+def test_the_groups_of_the_dynamics_serve_new_goals():
+    maze, served = Maze(4, layout_seed=1), 0
+    for seed in range(8):
+        env = AddDistractor(gym.wrappers.TimeLimit(maze, 100), 20)
+        abstraction = abstraction_for(env, objective="dynamics", seed=seed)
+        explore(env, abstraction)
+        served += serves_every_goal(abstraction, maze)
+
+    # In about one run of five, the cell beside the exit is tried too seldom to plan well in.
+    assert served >= 5

@@ -13,7 +13,7 @@ from torch import nn
 
 from tests.latent.helpers import learned, rollout, share_right, small_mazes
 from tests.marks import expects_untrusted_groups
-from voi_torch import StateAbstraction, checkpoint
+from voi_torch import StateAbstraction, VoIAggregator, checkpoint
 from voi_torch.encoders import (
     DiscreteEncoder,
     GridEncoder,
@@ -196,6 +196,8 @@ def test_one_hot_states_are_refused(encoder, dtype):
         for states in (one_hot, one_hot[0]):
             with pytest.raises(ValueError, match=r"one-hot.*argmax"):
                 getattr(abstraction, call)(states)
+    with pytest.raises(ValueError, match="one-hot"):
+        VoIAggregator(16)(one_hot)
     assert abstraction.ids_of(np.eye(16, dtype=int)[3]).tolist() == [0] * 3 + [1] + [0] * 12
 
 

@@ -11,7 +11,7 @@ from voi_torch.aggregator.inputs import Input, read_input, read_partition
 from voi_torch.aggregator.options import Options
 from voi_torch.aggregator.result import Aggregation
 from voi_torch.chains.names import States, is_named, locate, match, read_names
-from voi_torch.chains.states import read_count
+from voi_torch.chains.states import read_count, refuse_one_hot, to_numpy
 
 FORMAT_VERSION = 1
 
@@ -75,6 +75,8 @@ class VoIAggregator(nn.Module):
         if is_named(self.states):
             states = locate(states, self.states, "states")
         states = torch.as_tensor(states, device=self.psi.device)
+        if states.ndim > 1 and states.shape[-1] == self.n_states:
+            refuse_one_hot(to_numpy(states, "states"), self.n_states)
         if states.is_floating_point() or states.dtype == torch.bool:
             raise TypeError(f"states must be integers, but are {states.dtype}. Pass state numbers.")
         states = states.long()

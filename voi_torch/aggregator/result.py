@@ -12,7 +12,7 @@ from voi_torch._runtime import plain_tensors
 from voi_torch.chains.names import States
 from voi_torch.chains.relaxation import slowest
 from voi_torch.chains.rows import DenseRows, Rows, membership
-from voi_torch.chains.scatter import add_up_rows, batch_slots
+from voi_torch.chains.scatter import add_up_rows, batch_slots, running_totals
 from voi_torch.chains.states import read_count
 from voi_torch.chains.stationary import long_run
 from voi_torch.chains.staying import mostly_stay
@@ -240,7 +240,7 @@ class Aggregation:
         groups = problem.gather(self._labels, m)
         slots, gains = merge_tree(problem, groups)
         betas = level_betas(problem, self._labels, slots)
-        lost = gains.sum(1, keepdim=True) - gains.cumsum(1)
+        lost = gains.sum(1, keepdim=True) - running_totals(gains)
         distortions = problem.distortion(groups).unsqueeze(1) + lost.clamp_(min=0)
         levels = []
         for k in range(m):

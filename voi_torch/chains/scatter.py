@@ -33,6 +33,11 @@ def add_up_rows(rows: Tensor, labels: Tensor, n_labels: int) -> Tensor:
     return totals.index_put((labels,), rows, accumulate=True)
 
 
+def running_totals(values: Tensor) -> Tensor:
+    """Return the cumulative sums along a short last axis. A GPU would add in no fixed order."""
+    return values.cpu().cumsum(-1).to(values.device)
+
+
 def batch_slots(labels: Tensor, n_labels: int) -> Tensor:
     """Flatten ``[B, n]`` labels, giving each member of the batch ``n_labels`` of its own."""
     members = torch.arange(len(labels), device=labels.device).unsqueeze(1)

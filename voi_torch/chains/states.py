@@ -46,6 +46,21 @@ def first_outside(values: np.ndarray, limit: int) -> int | None:
     return None if valid.all() else int(valid.argmin())
 
 
+def refuse_one_hot(values: np.ndarray, n: int) -> None:
+    """Raise an error if an array is made of one-hot rows of length ``n``, and not of numbers.
+
+    One row of integers passes, since that is also what ``n`` environments may show.
+    """
+    rows = values.ndim > 1 or (values.ndim == 1 and values.dtype.kind in "bf")
+    if not (rows and values.size and values.shape[-1] == n > 1):
+        return
+    if ((values == 1).sum(-1) == 1).all() and np.count_nonzero(values) * n == values.size:
+        raise ValueError(
+            f"The states have shape {values.shape} and look one-hot. Pass their numbers, as "
+            "argmax(-1) gives them. If they are numbers, pass them as flat integers."
+        )
+
+
 class NotAnIntegerError(TypeError, ValueError):
     """A setting such as 2.5 or ``True``, which callers catch as either kind of error."""
 

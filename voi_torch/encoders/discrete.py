@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voi_torch.chains.states import read_count, to_numpy
+from voi_torch.chains.states import read_count, refuse_one_hot, to_numpy
 from voi_torch.encoders.base import NumberingEncoder
 from voi_torch.encoders.bounds import Bounds
-from voi_torch.mdp.steps import refuse_one_hot
 from voi_torch.pickling import public
 
 

@@ -51,10 +51,10 @@ class Sample:
             places[apart] = -1
         ends[ends < 0] = n + starts[: sum(map(len, others))]
         numbered = np.unique(actions, return_inverse=True)[1]
-        columns = (
+        taken, paid, ended = (
             torch.tensor(x.copy(), device=ends.device) for x in (numbered, rewards, terminated)
         )
-        return cls(torch.cat([points, *others]), starts, ends, *columns, starts)
+        return cls(torch.cat([points, *others]), starts, ends, taken, paid, ended, starts)
 
     def __len__(self) -> int:
         return len(self.actions)

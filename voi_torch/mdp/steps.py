@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from voi_torch.chains.states import first_outside, to_numpy
+from voi_torch.chains.states import first_outside, refuse_one_hot, to_numpy
 
 MAX_REWARD = 1e100  # Squares of rewards are summed, and must stay finite.
 STEP_BYTES = 40
@@ -39,21 +39,6 @@ def read_lookup(states: Any, n_states: int) -> np.ndarray:
         states = to_numpy(states, "The state")
     refuse_one_hot(states, n_states)
     return read_indices(states, "state", n_states)
-
-
-def refuse_one_hot(values: np.ndarray, n: int) -> None:
-    """Raise an error if an array is made of one-hot rows of length ``n``, and not of numbers.
-
-    One row of integers passes, since that is also what ``n`` environments may show.
-    """
-    rows = values.ndim > 1 or (values.ndim == 1 and values.dtype.kind in "bf")
-    if not (rows and values.size and values.shape[-1] == n > 1):
-        return
-    if ((values == 1).sum(-1) == 1).all() and np.count_nonzero(values) * n == values.size:
-        raise ValueError(
-            f"The states have shape {values.shape} and look one-hot. Pass their numbers, as "
-            "argmax(-1) gives them. If they are numbers, pass them as flat integers."
-        )
 
 
 def _read_flags(values: Any, name: str) -> np.ndarray:

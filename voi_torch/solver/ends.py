@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import membership
+from voi_torch.chains.scatter import running_totals
 from voi_torch.solver.choice import Choice
 from voi_torch.solver.free_energy import Trace
 from voi_torch.solver.problem import Problem, group_totals
@@ -63,8 +64,8 @@ class Ends:
             return True
         weights = (self.problem.weights * self.marked)[0].double().sort(descending=True).values
         weights = weights[: self.slots]
-        own, pooled = plogp(weights), plogp(weights.flip(0).cumsum(0).flip(0))
-        left = limit + plogp(self.share[0].double()) + own.cumsum(0) - own + pooled
+        own, pooled = plogp(weights), plogp(running_totals(weights.flip(0)).flip(0))
+        left = limit + plogp(self.share[0].double()) + running_totals(own) - own + pooled
         self.slots = min(int((left >= 0).sum()), self.capacity - self.budget)
         self.limit = float(left[self.slots - 1] / self.share)
         return self.slots > 0

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from voi_torch.chains.scatter import add_up
+from voi_torch.chains.scatter import add_up, running_totals
 from voi_torch.solver.problem import Problem, group_totals
 from voi_torch.solver.terms import floored
 
@@ -50,7 +50,7 @@ def measure_curve(problem: Problem, leaves: Tensor, slots: Tensor, gains: Tensor
         return add_up(totals, slots, m)
 
     freedom = weights.sum(1, keepdim=True) - (pooled(weights**2) / floored(pooled(weights))).sum(2)
-    distortion = problem.distortion(problem.whole()).unsqueeze(1) - gains.cumsum(1)
+    distortion = problem.distortion(problem.whole()).unsqueeze(1) - running_totals(gains)
     return Curve(gains, distortion.clamp_(min=0), freedom.clamp_(min=0).to(gains.dtype))
 
 
@@ -101,9 +101,9 @@ def _sharpness(gains: Tensor, n_states: int, floor: Tensor | None) -> Tensor:
     real = gains > 1e-12
     following = gains.roll(-1, 1)
     if floor is not None:
-        real &= (gains > floor) & (gains.cumsum(1) > floor.cumsum(1) - floor[:, :1])
+        real &= (gains > floor) & (running_totals(gains) > running_totals(floor) - floor[:, :1])
         following = following.maximum(floor.roll(-1, 1) / CLEAR)
-    mean_gain = gains.cumsum(1) / (levels - 1).clamp(min=1)
+    mean_gain = running_totals(gains) / (levels - 1).clamp(min=1)
     sharpness = gains / floored(following + 2 * n_states**-1.5 * mean_gain)
     lossless = following <= 1e-12
     sharpness *= torch.where(lossless, 1, (2 - 2 * levels / n_states).clamp(1e-3, 1))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from voi_torch.chains.rows import membership
-from voi_torch.chains.scatter import add_up
+from voi_torch.chains.scatter import add_up, running_totals
 from voi_torch.solver.critical import split_strengths
 from voi_torch.solver.free_energy import (
     Bounded,
@@ -99,7 +99,7 @@ def solve_for_information(
     nats = -plogp(add_up(groups.alpha.unsqueeze(1).expand_as(slots), slots, m)).sum(2)
     level = (nats < limit).sum(1, keepdim=True).clamp_(max=m - 1)
     labels = labels_at(labels, slots, level.squeeze(1) + 1)
-    beta = (floored(nats) / floored(gains.cumsum(1))).gather(1, level).squeeze(1)
+    beta = (floored(nats) / floored(running_totals(gains))).gather(1, level).squeeze(1)
     objective = Bounded(problem, beta, limit=limit)
     psi = _blurred(loosened(labels, weights), weights, limit)
     psi, converged, _ = solve_soft(objective, psi, max_groups, seed, n_samples=n_samples)
