@@ -100,6 +100,74 @@ def test_a_rare_state_with_a_huge_reading_is_no_bad_reading(seed):
     assert set(found[cells == 40]).isdisjoint(found[cells != 40])
 
 
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_rare_alarm_that_comes_at_random_is_a_state(exact):
+    x, actions, _ = walk(3000, seed=0)
+    alarm = np.random.default_rng(0).random(3001) < 0.015
+    x[alarm, 2] = 100 + (not exact) * x[alarm, 2]
+    found = learned([x[:-1], actions, -10.0 * alarm[:-1], x[1:]]).encoder.encode_batch(x)
+
+    assert set(found[alarm]).isdisjoint(found[~alarm])
+
+
+@pytest.mark.parametrize("shape", [(6,), (1, 6), (2, 3)])
+def test_a_feature_as_wide_as_a_bad_reading_does_not_excuse_it(shape):
+    (x, actions, _), (fresh, _, cells) = walk(1500, seed=0), walk(500, seed=99)
+    x, fresh = (y * [1, 1, 2000, 1, 1, 1] for y in (x, fresh))
+    x[700, 0] = -9999
+
+    assert states_match(
+        fit(x.reshape(-1, *shape), actions).encoder, fresh.reshape(-1, *shape), cells
+    )
+
+
+@pytest.mark.parametrize("kind", [TreeEncoder, KMeansEncoder, GridEncoder])
+@pytest.mark.parametrize("far", [np.linspace(9, 10, 10), np.full(10, 1000)])
+def test_plain_cells_keep_a_rare_far_region_apart(kind, far):
+    x = np.append(np.linspace(0, 1, 990), far)[:, None]
+    found = kind([-np.inf], [np.inf], 32).fit(x).encode_batch(x)
+
+    assert set(found[990:]).isdisjoint(found[:990])
+
+
+def test_an_offset_that_a_network_cannot_resolve_is_refused():
+    x, actions, _ = walk(200, seed=0)
+    with pytest.raises(ValueError, match="float32 cannot resolve"):
+        learned([x[:-1] + 1e8, actions, 0 * actions, x[1:] + 1e8], network=nn.Flatten())
+
+
+def test_a_dark_frame_is_no_other_scale_and_hides_none():
+    steps = rollout(small_mazes(), 600)[0]
+    before, after = 28 * steps[0], 28 * steps[3]
+    before[300] = after[299] = before[300] // 100
+    abstraction = learned([before, *steps[1:3], after, *steps[4:]])
+
+    assert abstraction.assign(before[5] // 100).sum() == pytest.approx(1)
+    for other in (before[5] / 255, (before - before.mean()) / before.std()):
+        with pytest.raises(ValueError, match="units of the fit"):
+            abstraction.assign(other)
+
+
+def test_a_part_that_does_not_matter_may_run_off():
+    (x, actions, _), clock = walk(600, seed=0), np.arange(601.0)[:, None]
+    parts = [{"x": x[at], "clock": clock[at]} for at in (slice(-1), slice(1, None))]
+    abstraction = learned([parts[0], actions, 0 * actions, parts[1]])
+    early, late = (abstraction.assign({"x": x, "clock": clock + t}) for t in (0, 1e6))
+
+    assert torch.equal(early, late)
+
+
+def test_a_checkpoint_of_plain_cells_keeps_the_order_of_the_columns():
+    frame = pd.DataFrame(walk(300, seed=0)[0][:, :2], columns=["x", "y"])
+    saved, loaded = (StateAbstraction(16, 1, encoder=GridEncoder([0, 0], [3, 3], 4)) for _ in "ab")
+    saved.learn(frame[:-1], [0] * 300, [0] * 300, frame[1:])
+    loaded.load_state_dict(saved.state_dict())
+
+    assert torch.equal(loaded.assign(frame[["y", "x"]]), saved.assign(frame.to_numpy()))
+    with pytest.raises(ValueError, match="same names, or the same order"):
+        loaded.assign(frame.set_axis(["y", "X"], axis=1))
+
+
 @pytest.mark.parametrize("kind", [TreeEncoder, KMeansEncoder, GridEncoder])
 def test_plain_cells_ignore_a_bad_reading(kind):
     x, _, cells = walk(150, seed=0)
@@ -193,7 +261,7 @@ def test_one_hot_states_are_refused(encoder, dtype):
     one_hot = nn.functional.one_hot(torch.tensor([[3, 0, 15]]), 16).to(dtype)
 
     for call in ("assign", "ids_of", "psi_of", "forward", "policy", "q_values"):
-        for states in (one_hot, one_hot[0]):
+        for states in (one_hot, one_hot[0], torch.cat([one_hot[0], 0 * one_hot[0, :1]]).to(dtype)):
             with pytest.raises(ValueError, match=r"one-hot.*argmax"):
                 getattr(abstraction, call)(states)
     with pytest.raises(ValueError, match="one-hot"):

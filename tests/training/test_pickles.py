@@ -82,6 +82,23 @@ def test_a_users_subclasses_and_attributes_are_kept():
     assert [twin.step(0)[0], twin.step(0)[0]] == [1, 0]
 
 
+@pytest.mark.parametrize("clone", [repickled, copy.deepcopy])
+def test_what_a_user_set_on_a_wrapper_or_an_encoder_is_kept(clone):
+    env = AggregateObservation(Line(), warmup_steps=0)
+    env.observation_space, env.metadata = spaces.Box(0, 1, (3,), seed=1), {"render_fps": 7}
+    env.abstraction.encoder._note = "mine"
+    env.abstraction.encoder.register_forward_hook(negated)
+    twin = clone(env)
+
+    assert (twin.metadata, twin.abstraction.encoder._note) == ({"render_fps": 7}, "mine")
+    assert twin.observation_space.sample().tolist() == env.observation_space.sample().tolist()
+    assert twin.abstraction.encoder(np.array([2])).item() == -2
+
+
+def negated(module, arguments, result):
+    return -result
+
+
 def test_an_encoder_keeps_its_mode_and_its_checks():
     env = AggregateObservation(Witness(spaces.MultiBinary(3)), encoder=sum, warmup_steps=0)
     env.reset(seed=0)

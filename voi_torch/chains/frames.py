@@ -167,7 +167,8 @@ def _sums(table: Any, labels: States, across: States) -> list[int]:
         error = np.abs(table.sum(axis=0)[kept] - 2 * line).max() / np.abs(line).max()
         # Under any other label, a row of halves or a copy of the only other row proves nothing.
         varied = isinstance(label, str | tuple) and len(labels) > 2 and len(np.unique(line)) > 2
-        if error <= (_ROUNDING if named else 1e-5 if varied else -1):
+        added = varied and i > 0 and _looks_added(labels)
+        if error <= (_ROUNDING if named or added else 1e-5 if varied else -1):
             found.append(i)
     return found
 
@@ -203,10 +204,8 @@ def _averages(table: np.ndarray, labels: States, across: States, tabulated: bool
         return False
     if not np.allclose(table.sum(1), line.sum(), rtol=_ROUNDING, atol=0):
         return False
-    if _means_total(label) or not tabulated:
-        return _means_total(label)
-    if _looks_added(labels):
-        return True
+    if _looks_added(labels) or not tabulated:
+        return _looks_added(labels)
     # It may be a state where journeys start. But a margin's weights turn the rows back into whole
     # counts, whose total is a small multiple of the margin's own denominator.
     weights = np.linalg.lstsq(table[:-1].T, line)[0]

@@ -54,7 +54,8 @@ def refuse_one_hot(values: np.ndarray, n: int) -> None:
     rows = values.ndim > 1 or (values.ndim == 1 and values.dtype.kind in "bf")
     if not (rows and values.size and values.shape[-1] == n > 1):
         return
-    if ((values == 1).sum(-1) == 1).all() and np.count_nonzero(values) * n == values.size:
+    ones = (values == 1).sum(-1)  # Rows of padding have none.
+    if ones.max() == 1 and ones.sum() == np.count_nonzero(values) > ones.size / 2:
         raise ValueError(
             f"The states have shape {values.shape} and look one-hot. Pass their numbers, as "
             "argmax(-1) gives them. If they are numbers, pass them as flat integers."

@@ -124,12 +124,22 @@ class Encoder(nn.Module):
     def extra_repr(self) -> str:
         return f"n_states={self.n_states}"
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.columns is not None:
+            destination[prefix + "columns"] = self.columns
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        columns = state_dict.pop(prefix + "columns", None)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self.columns = columns
+
     def _arguments(self) -> dict[str, Any]:
         """Return the arguments that build a built-in encoder anew."""
         raise NotImplementedError
 
     def _pickled(self) -> Any:
-        """Return what it holds beyond its arguments, its submodules and its public attributes."""
+        """Return what it holds beyond its arguments, its public attributes and PyTorch's."""
 
     def _unpickle(self, state: Any) -> None:
         """Take back what ``_pickled`` returned."""
@@ -137,12 +147,14 @@ class Encoder(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         if type(self).__module__ != "voi_torch.encoders":  # A user's own class keeps everything.
             return super().__getstate__()
-        attributes = {name: x for name, x in vars(self).items() if not name.startswith("_")}
-        attributes.pop("bounds", None)
+        arguments = self._arguments()
+        # What the constructor makes is left out, except what users set: public names, and hooks.
+        made = {name for name in vars(type(self)(**arguments)) if name.startswith("_")} | {"bounds"}
+        made -= {name for name in vars(nn.Module()) if vars(self).get(name)}
         return {
             "pickle_format": pickling.FORMAT,
-            "arguments": self._arguments(),
-            "attributes": attributes | dict(self.named_children()),
+            "arguments": arguments,
+            "attributes": {name: x for name, x in vars(self).items() if name not in made},
             "state": self._pickled(),
         }
 
@@ -152,8 +164,7 @@ class Encoder(nn.Module):
             return
         type(self).__init__(self, **state["arguments"])
         self._unpickle(state["state"])
-        for name, value in state["attributes"].items():
-            setattr(self, name, value)
+        vars(self).update(state["attributes"])
 
 
 class NumberingEncoder(Encoder):
@@ -166,6 +177,7 @@ class NumberingEncoder(Encoder):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if (layout := self._layout()) is not None:
             destination[prefix + "layout"] = layout
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         saved, mine = state_dict.pop(prefix + "layout", None), self._layout()

@@ -62,9 +62,15 @@ def plain_batch(batch: Any, columns: tuple[str, ...] | None = None) -> Any:
     is_frame = is_instance(batch, "pandas", "DataFrame")
     if not (is_frame or is_instance(batch, "pandas", "Series")):
         return batch
-    if columns and len(names := batch.keys()) == len(columns):
-        by_name = {str(name): name for name in names}
-        batch = batch[[by_name[x] for x in columns]] if by_name.keys() == set(columns) else batch
+    if columns and len(batch.keys()) == len(columns):
+        by_name = {str(name): name for name in batch.keys()}  # noqa: SIM118
+        if by_name.keys() == set(columns):
+            batch = batch[[by_name[name] for name in columns]]
+        elif any(x != y and x in columns for x, y in zip(by_name, columns, strict=False)):
+            raise ValueError(
+                f"The columns are {list(by_name)}, but the encoder learned from {list(columns)}. "
+                "Give them the same names, or the same order."
+            )
     if not is_frame:
         values = np.asarray(batch)
         return values if values.dtype.kind in "biuf" else batch.tolist()

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from voi_torch.encoders.base import Encoder
 from voi_torch.encoders.bounds import Bounds
-from voi_torch.encoders.outliers import inlier_range
+from voi_torch.encoders.outliers import without_codes
 
 # Environments often write "unbounded" as the largest float32.
 _UNBOUNDED = 1e30
@@ -62,8 +62,7 @@ class ContinuousEncoder(Encoder):
         columns = self._bounds.columns(observations)
         if not columns.size:
             raise ValueError("Cannot fit cells to no observations.")
-        low, high = inlier_range(columns, gap=1)
-        self._place(columns.clip(low[:, None], high[:, None]))
+        self._place(without_codes(columns, gap=1))
         self._prepare()
 
     def get_extra_state(self) -> dict[str, Any]:

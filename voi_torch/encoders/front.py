@@ -20,6 +20,7 @@ MAX_FEATURES, MAX_NUMBERS = 4096, 2**20
 #: An observation with more numbers than this is scaled down as soon as it is read.
 _LARGE = 2**15
 _CONDENSED = "condensed_"
+_LEAST_BATCH = 64
 _N_HUES = 7
 _PICTURE = (64, 128)
 
@@ -102,6 +103,14 @@ def extremes(arrays: list[Tensor]) -> Tensor:
     return torch.stack([torch.stack([x.amin(1), x.amax(1)], 1) for x in rows], 1)
 
 
+def check_size(n_numbers: int) -> None:
+    if n_numbers > MAX_NUMBERS:
+        raise ValueError(
+            f"Observations hold {n_numbers:,} numbers, and the limit is {MAX_NUMBERS:,}. "
+            "Crop or resize them, for example with gymnasium.wrappers.ResizeObservation."
+        )
+
+
 def is_condensed(observations: Any) -> bool:
     first = observations[0] if isinstance(observations, list) and observations else observations
     return isinstance(first, np.ndarray | np.void) and f"{_CONDENSED}0" in (first.dtype.names or ())
@@ -121,11 +130,7 @@ class Front:
     def __init__(self, parts: Sequence[Part], hues: bool = False, shrinks: bool = True) -> None:
         self.parts, self.hues, self.shrinks = list(parts), hues, shrinks
         size = sum(math.prod(part.shape) for part in parts)
-        if size > MAX_NUMBERS:
-            raise ValueError(
-                f"Observations hold {size:,} numbers, and the limit is {MAX_NUMBERS:,}. "
-                "Crop or resize them, for example with gymnasium.wrappers.ResizeObservation."
-            )
+        check_size(size)
         large = shrinks and size > _LARGE and any(part.image_axes for part in parts)
         self.shrinkage = self._least_pool(1, hues=False) if large else 1
         self._pool = self._least_pool(self.shrinkage, hues)
@@ -147,11 +152,10 @@ class Front:
     def layout(self) -> list[tuple[Path, tuple[int, ...], bool]]:
         return [(part.path, part.shape, part.categorical) for part in self.parts]
 
-    @property
-    def pixels(self) -> np.ndarray:
-        """Mark the features that come from images."""
+    def parts_of(self, features: np.ndarray) -> list[int]:
+        """Return the parts that these features come from."""
         sizes = [part.n_features(self.shrinkage * self._pool, self.hues) for part in self.parts]
-        return np.repeat([bool(part.image_axes) for part in self.parts], sizes)
+        return np.unique(np.cumsum(sizes).searchsorted(features, "right")).tolist()
 
     def batch_shape(self, observations: Any) -> tuple[int, ...]:
         path, shape = self.parts[0][:2]
@@ -189,12 +193,16 @@ class Front:
             for part, x in zip(self.parts, arrays, strict=True)
         ]
 
-    def outputs(self, network: nn.Module | None, observations: Any, arrays: list[Tensor]) -> Tensor:
+    def outputs(
+        self, network: nn.Module | None, observations: Any, arrays: list[Tensor], to_fit: bool
+    ) -> Tensor:
         """Run a user's network on what ``read`` gave, laid out as the observations are."""
         if network is None:
             return arrays[0].new_empty(len(arrays[0]), 0)
         by_path = dict(zip((part.path for part in self.parts), arrays, strict=True))
         dtype = next((p.dtype for p in network.parameters()), torch.float32)
+        for x in arrays if to_fit and dtype != torch.float64 else ():
+            _refuse_lost_digits(x)
         with full_precision_layers():
             features = network(map_leaves(lambda path, _: by_path[path].to(dtype), observations))
         features = features.reshape(len(arrays[0]), -1)
@@ -229,14 +237,25 @@ class Front:
             x = reading.arrays[i]
             x = x if self.parts[i].image_axes else x.reshape(len(x), 1, 1, -1)
             x = x if x.shape[1] == 3 else x.mean(1, keepdim=True).expand(-1, 3, -1, -1)
-            small.append(
-                functional.adaptive_avg_pool2d(
-                    x, tuple(map(min, x.shape[2:], _PICTURE, strict=True))
-                )
-            )  # type: ignore[arg-type]
+            size = min(x.shape[2], _PICTURE[0]), min(x.shape[3], _PICTURE[1])
+            small.append(functional.adaptive_avg_pool2d(x, size))
         x = torch.cat(small)
         x = (x - x.min()) / (x.max() - x.min()).clamp(min=1e-30)
         return (255 * x).byte().movedim(1, -1).cpu().numpy()
+
+
+def _refuse_lost_digits(x: Tensor) -> None:
+    """Raise an error if float32 would round away what varies in a batch around a large offset."""
+    if x.dtype != torch.float64 or len(x) < _LEAST_BATCH:
+        return
+    low, high = x.amin(0), x.amax(0)
+    rounding = high.abs() * torch.finfo(torch.float32).eps
+    if (lost := (low < high) & (high - low < 16 * rounding) & (rounding > 1e-3)).any():
+        raise ValueError(
+            f"A number of the observations runs only from {low[lost][0]:.15g} to "
+            f"{high[lost][0]:.15g}, which the network's float32 cannot resolve. Subtract that "
+            "offset first, or give the network float64 parameters."
+        )
 
 
 def _pooled(x: Tensor, factor: int) -> Tensor:

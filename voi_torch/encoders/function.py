@@ -59,10 +59,10 @@ class FunctionEncoder(Encoder):
             ) from None
 
     def _arguments(self) -> dict[str, Any]:
-        return {"function": self.function}  # Its numbering is a submodule.
+        return {"function": self.function}  # Its numbering is kept as a submodule.
 
     def _pickled(self) -> dict[str, Any] | None:
-        return self.bounds and self.bounds.arguments()
+        return None if self.bounds is None else self.bounds.arguments()
 
     def _unpickle(self, state: dict[str, Any] | None) -> None:
         self.bounds = None if state is None else Bounds(**state)

@@ -1,6 +1,7 @@
 """The encoder that finds the hidden states behind vectors and images."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from voi_torch._runtime import plain_tensors
 from voi_torch.chains.states import read_count
 from voi_torch.encoders.base import Encoder
-from voi_torch.encoders.batches import RawSteps, chunks, in_turns, take
+from voi_torch.encoders.batches import RawSteps, chunks, in_turns
 from voi_torch.encoders.bounds import Bounds
 from voi_torch.encoders.front import MAX_FEATURES, Front, Part, Reading, extremes, is_condensed
 from voi_torch.encoders.learned_states import Learned
@@ -181,23 +182,26 @@ class LearnedEncoder(Encoder):
                 self._learned = Learned.load(self._learned.saved(), self._anchor.device)
         return self._learned
 
-    def _front_for(self, batch: Any) -> Front:
-        """Return the front. Where no space was declared, the first batch sets it."""
-        if self._front is None:
-            self._front = self._checked(Front.of(batch))
-        return self._front
-
     def _read(self, observations: Any, batched: bool = True, to_fit: bool = False) -> Reading:
         if is_condensed(observations):
             return Reading.from_condensed(observations, self._anchor.device)
-        front = self._front_for(observations)
+        if (front := self._front) is None:
+            front = self._front = self._checked(Front.of(observations))
         arrays = front.read(observations, self._anchor.device, batched)
         spans = [[x.amin().item(), x.amax().item()] for x in arrays]
         if (learned := self._learned) and learned.scale and not self.adaptive:
-            learned.scale.refuse_other_units(front.parts, arrays, spans, learned.cells is None)
+            for i in self._parts_in_use(front, learned):
+                given = front.parts[i], arrays[i], spans[i]
+                learned.scale.refuse_other_units(i, *given, discrete=learned.cells is None)
         front.check(observations, batched, spans)
-        outputs = front.outputs(self.network, observations, arrays)
+        outputs = front.outputs(self.network, observations, arrays, to_fit)
         return Reading(front.shrink(arrays), outputs, extremes(arrays) if to_fit else None)
+
+    def _parts_in_use(self, front: Front, learned: Learned) -> Sequence[int]:
+        """Return the parts that states may depend on. Others, such as a clock, may run off."""
+        if self.network is not None or len(front.parts) == 1:
+            return range(len(front.parts))
+        return front.parts_of(learned.view.entries.cpu().numpy())
 
     def _features(self, reading: Reading) -> Tensor:
         assert self._front is not None
@@ -272,9 +276,7 @@ class LearnedEncoder(Encoder):
         origin = None
         if was is not None:
             origin = self._anchor.new_zeros(1).double() if was.scale is None else was.scale.origin
-        front = self._front_for(take(steps.before, slice(1)))
-        pixels = front.pixels if self.network is None else np.array([False])
-        return scaled_sample(steps, read, pixels, origin)
+        return scaled_sample(steps, read, origin)
 
     def _other_front(
         self, steps: RawSteps, found: States | View
@@ -328,7 +330,6 @@ class LearnedEncoder(Encoder):
         return {
             "format": 2,
             "shrinks": self._front is None or self._front.shrinks,
-            "columns": self.columns,
             "hues": self._front is not None and self._front.hues,
             "adaptive": self.adaptive,
             "settled": self.settled,
@@ -359,7 +360,6 @@ class LearnedEncoder(Encoder):
         parts = self._front.parts if self._front and self._knows_space else parts
         shrinks = saved.get("shrinks", not saved["hues"])  # The order matters only to hues.
         self._front = Front(parts, saved["hues"], shrinks) if parts else None
-        self.columns = saved.get("columns")
         self._learned, self.examples = learned, None
         self.adaptive, self.settled = saved["adaptive"], saved["settled"]
 
@@ -369,12 +369,13 @@ class LearnedEncoder(Encoder):
             self.plain.state_dict(destination=destination, prefix=prefix)
         if self.plain is None or self.adaptive:
             destination[prefix + "learned"] = self._saved()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         mine = {
             k: x for k, x in section(state_dict, prefix).items() if not k.startswith("network.")
         }
-        saved = mine.pop("learned", None)
+        saved, columns = mine.pop("learned", None), mine.pop("columns", None)
         if self._plain is None and (saved is None or mine):
             raise ValueError("The saved encoder is of another kind. Build it as the saved run did.")
         if self._plain is not None and not (saved and saved.get("learned")):
@@ -384,6 +385,7 @@ class LearnedEncoder(Encoder):
         elif self._plain is not None:
             self._learned = self.examples = None
             self.adaptive, self.settled = self._plain.adaptive, True
+        self.columns = columns
 
     def _arguments(self) -> dict[str, Any]:
         return {"network": self.network, "seed": self._seed, "plain": self._plain}
@@ -391,10 +393,9 @@ class LearnedEncoder(Encoder):
     def _pickled(self) -> dict[str, Any]:
         parts = self._front.parts if self._front and self._knows_space else []
         space = [(p.path, p.shape, p.bounds and p.bounds.arguments(), p.categorical) for p in parts]
-        return {"space": space, "like": self._anchor, "saved": self._saved()}
+        return {"space": space, "saved": self._saved()}
 
     def _unpickle(self, state: dict[str, Any]) -> None:
-        self._anchor = state["like"]
         if space := state["space"]:
             self.restrict(
                 [Part(path, shape, x and Bounds(**x), names) for path, shape, x, names in space]

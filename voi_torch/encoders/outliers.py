@@ -5,12 +5,15 @@ import torch
 from scipy.special import chdtr
 from torch import Tensor
 
+from voi_torch.latent.relevance import Entries
 from voi_torch.latent.sample import Sample, means
 
 #: At most one value in this many, at each end, can be an outlier.
 _RARITY = 50
 #: The chance that bad readings pass for a rare state, and the fewest that can show they are one.
 _FALSE_ALARMS, _LEAST_VISITS = 1e-3, 5
+#: An outlier is of a usual size if this many features have a range within this factor of it.
+_LIKE_FEATURES, _LIKE_FACTOR = 8, 3
 
 
 def inlier_range(columns: np.ndarray, gap: float) -> tuple[np.ndarray, np.ndarray]:
@@ -35,24 +38,54 @@ def inlier_range(columns: np.ndarray, gap: float) -> tuple[np.ndarray, np.ndarra
         low, high = np.minmax(np.where(inside, tails, low), axis=1, keepdims=True)
 
 
-def bad_readings(sample: Sample, low: Tensor, high: Tensor, factor: float) -> Tensor:
-    """Mark the points that hold a value outside its inlier range for no reason, ``[K]``.
+def without_codes(columns: np.ndarray, gap: float) -> np.ndarray:
+    """Return ``[d, N]`` with outliers moved to ``gap`` ranges away, if they share one value.
 
-    A rare state may show outliers too. These signs keep them:
-
-    - Some feature's range is within ``factor`` of their size, as with a pixel that is seldom lit.
-    - They follow points that are alike, where bad readings come at any time.
-    - A quarter of all points have them.
+    Such a value, often a code for "no reading", then stays apart and leaves the rest their room.
     """
-    points, widths = sample.points, (high - low).sort().values
-    outside = (points < low) | (points > high)
+    low, high = (end[:, None] for end in inlier_range(columns, gap))
+    least, most = np.minmax(columns, axis=1, keepdims=True)
+    one_below = ((columns >= low) | (columns == least)).all(1, keepdims=True)
+    one_above = ((columns <= high) | (columns == most)).all(1, keepdims=True)
+    margin = gap * (high - low)
+    floor, ceiling = (
+        np.where(one_below, low - margin, least),
+        np.where(one_above, high + margin, most),
+    )
+    return columns.clip(floor, ceiling)
+
+
+def odd_values(points: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Mark the values outside their inlier ranges that are of an unusual size, ``[K, d]``.
+
+    A pixel that is seldom lit is an outlier too, but one as large as what other pixels show. Where
+    all pixels are seldom lit, over a quarter of the points have outliers, and then none is odd.
+    """
+    outside, widths = (points < low) | (points > high), (high - low).sort().values
     rows, columns = outside.nonzero(as_tuple=True)
     sizes = (points[rows, columns] - (low + high)[columns] / 2).abs()
-    odd = torch.searchsorted(widths, sizes / factor) == torch.searchsorted(widths, sizes * factor)
-    outside[rows, columns] = odd
-    if not odd.any() or 4 * outside.any(1).sum() >= len(points):
-        return torch.zeros_like(outside[:, 0])
-    return (outside & ~_follow_like_points(sample, outside, low, high)).any(1)
+    first, last = (torch.searchsorted(widths, sizes * x) for x in (1 / _LIKE_FACTOR, _LIKE_FACTOR))
+    outside[rows, columns] = last - first < _LIKE_FEATURES
+    return outside & (4 * outside.any(1).sum() < len(points))
+
+
+def bad_readings(sample: Sample, odd: Tensor, raw: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Mark the points whose odd values hide a feature that matters, and show no state, ``[K]``.
+
+    They may be a rare state, and are kept, if they vary as measurements do, if they follow points
+    that are alike, or if actions do not move their feature, which then has nothing to hide.
+
+    Args:
+        sample: With the odd values clipped.
+        raw: The odd values as they came, in the order of ``odd.nonzero()``.
+    """
+    pairs = torch.stack([odd.nonzero()[:, 1].to(raw), raw]).unique(dim=1)
+    n_values = pairs[0].long().bincount(minlength=odd.shape[1])
+    suspect = (n_values > 0) & (n_values < _LEAST_VISITS)
+    if suspect.any():
+        suspect &= ~_follow_like_points(sample, odd, low, high)
+        suspect &= Entries.of(sample.without(odd.any(1))).moved()
+    return (odd & suspect).any(1)
 
 
 def _follow_like_points(sample: Sample, outside: Tensor, low: Tensor, high: Tensor) -> Tensor:

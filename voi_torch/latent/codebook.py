@@ -24,7 +24,7 @@ class Codebook:
     centres: Tensor
     sizes: Tensor
     states: Tensor
-    _operands: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    _operands: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     def scores(self, z: Tensor) -> Tensor:
         """Return the log likelihood of each cluster, less a constant in each row, ``[B, c]``."""

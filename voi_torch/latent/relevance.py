@@ -17,7 +17,7 @@ _ROUNDING = 1e-4
 _FOLLOWS = 0.25
 #: An entry is confined if this share of its variance lies in a class this small.
 _CONFINED, _SMALL_CLASS = 0.7, 0.1
-_BLOCK = 2**21
+_BLOCK, _TESTED_NUMBERS = 2**21, 2**24
 
 
 class Entries:
@@ -36,6 +36,11 @@ class Entries:
         self._all = torch.arange(len(self._x), device=self._x.device)
         width = max(_BLOCK // len(self._all) // _N_PARENTS, 1)
         self._parents = torch.cat([self._choose_parents(block) for block in self._all.split(width)])
+
+    @classmethod
+    def of(cls, sample: Sample) -> Entries:
+        """Return the tests on as many of the first steps as can be afforded."""
+        return cls(sample.head(_TESTED_NUMBERS // (sample.points.shape[1] + sample.n_actions)))
 
     def moved(self) -> Tensor:
         """Return whether actions move each entry, at once or through other entries."""

@@ -74,8 +74,9 @@ class Sample:
         names = ("before", "after", "actions", "rewards", "terminated", "places")
         return replace(self, **{name: getattr(self, name)[:n] for name in names})
 
-    def only(self, kept: Tensor) -> Sample:
-        """Return the steps that ``kept`` marks, ``[N]``, with no points but theirs."""
+    def without(self, marked: Tensor) -> Sample:
+        """Leave out the ``marked`` points, ``[K]``, and the steps from and to them."""
+        kept = ~(marked[self.before] | marked[self.after])
         if kept.all():
             return self
         before, after = (self.points[at[kept]] for at in (self.before, self.after))

@@ -14,7 +14,7 @@ from voi_torch.latent.sample import Sample, held_out_errors, held_out_fit, means
 from voi_torch.latent.view import View
 
 MAX_CELLS = 1024
-_POINTS_PER_CELL, _FITTED_POINTS, _TESTED_NUMBERS = 10, 16_384, 2**24
+_POINTS_PER_CELL, _FITTED_POINTS = 10, 16_384
 _QUICK_POINTS = 3000
 #: A fit confirms the last if that one's clusters give its states for this share of the points.
 _AGREEMENT = 0.95
@@ -84,7 +84,7 @@ def find_states(sample: Sample, old: Tensor, seed: int, quick: bool = False) -> 
         .to(points)
     )
     fitted = (draws * old.bincount()[old]).argsort()[: _QUICK_POINTS if quick else _FITTED_POINTS]
-    tests = Entries(sample.head(_TESTED_NUMBERS // (points.shape[1] + sample.n_actions)))
+    tests = Entries.of(sample)
     kept = tests.moved()
     moved = View.of(points, kept)
     for last in (False, False, True):

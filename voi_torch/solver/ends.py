@@ -131,7 +131,7 @@ class Ends:
         groups = alone.gather_soft(psi.to(weights.dtype))
         distortion = alone.distortion(groups).unsqueeze(1)
         nats = -plogp(torch.cat([self.share, groups.alpha], 1)).sum(1, keepdim=True)
-        added = distortion + with_entropy * nats / beta.unsqueeze(1), distortion, 0
+        added = distortion + with_entropy * nats / beta.unsqueeze(1), distortion, 0 * nats
         return Trace(*(self.share * x + y for x, y in zip(trace, added, strict=True)))
 
     def _ordinary_groups(self, psi: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ marks its space with the abstraction behind it. Groups that the user loaded or i
 Nothing here changes a result.
 """
 
+import copy
 import gc
 import sys
 import uuid
@@ -43,6 +44,20 @@ class Mark:
 
 def marked(space: Space, abstraction: StateAbstraction) -> Space:
     vars(space)["voi_torch_mark"] = Mark(abstraction)
+    return space
+
+
+def unmarked(space: Any) -> Any:
+    """Return a space as a wrapper's pickle holds it. Loading marks it anew."""
+    if hasattr(space, "voi_torch_mark"):
+        space = copy.copy(space)
+        del space.voi_torch_mark
+    return space
+
+
+def marked_like(space: Any, other: Any) -> Any:
+    if hasattr(other, "voi_torch_mark"):
+        space.voi_torch_mark = other.voi_torch_mark
     return space
 
 

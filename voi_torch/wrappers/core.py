@@ -255,6 +255,7 @@ class WrapperCore:
             "shares": self._shares,
             "warnings": self._warnings,
             "action_space": self._actions.space,  # It draws the actions that are ignored.
+            "interface": {x: agents.unmarked(getattr(self, x, None)) for x in migrations.INTERFACE},
         }
         env, episode = self._pickled()
         own = self._own_names | {"_own_names"}
@@ -274,6 +275,9 @@ class WrapperCore:
         self._unpickle(pickled["env"], options | {"encoder": options["abstraction"].encoder}, state)
         self._monitor, self._shares = state["monitor"], state["shares"]
         self._warnings, self._actions.space = state["warnings"], state["action_space"]
+        for name, value in state["interface"].items():  # A user may have replaced or seeded these.
+            if value is not None and value is not (built := getattr(self, name, None)):
+                setattr(self, name, agents.marked_like(value, built))
 
     def _pickled(self) -> tuple[Any, dict[str, Any]]:
         """Return the inner environment, and the state that only this kind of wrapper has."""

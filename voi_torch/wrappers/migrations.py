@@ -2,6 +2,14 @@
 
 from typing import Any
 
+#: What Gymnasium and Stable-Baselines3 let a user set on a wrapper.
+INTERFACE = (
+    "observation_space",
+    "action_space",
+    "single_observation_space",
+    "single_action_space",
+    "metadata",
+)
 #: The attributes that a wrapper, or its base class in Gymnasium or Stable-Baselines3, then made.
 _OWN = frozenset(
     """
@@ -35,6 +43,7 @@ def from_attributes(old: dict[str, Any]) -> dict[str, Any]:
         "shares": old["_shares"],
         "warnings": old["_warnings"],
         "action_space": actions["space"],
+        "interface": {name: old.get(name, old.get(f"_{name}")) for name in INTERFACE},
         "spec_options": old.get("_saved_kwargs"),
         "state": old.get("_state"),
         "mask": old.get("_mask"),

@@ -29,7 +29,7 @@ from voi_torch.encoders.batches import unstack
 from voi_torch.encoders.bounds import Bounds
 from voi_torch.encoders.composite import Path
 from voi_torch.encoders.continuous import ContinuousEncoder
-from voi_torch.encoders.front import MAX_FEATURES, Front, Part
+from voi_torch.encoders.front import MAX_FEATURES, Front, Part, check_size
 from voi_torch.encoders.tree import MAX_AXES
 from voi_torch.latent.states import MAX_CELLS
 from voi_torch.mdp.legality import read_mask
@@ -74,7 +74,14 @@ def make_encoder(
     n_reals = sum(math.prod(p.shape) for p in parts if p.bounds and not p.bounds.whole)
     if encoder == "learned" or (encoder is None and n_reals > MAX_REALS):
         return _restricted(LearnedEncoder(seed=seed), space)
-    # The front refuses observations past its limit, which would be as slow to look up.
+    if encoder is None:  # Past the learned encoder's limit, looking states up would be as slow.
+        check_size(
+            sum(
+                math.prod(leaf.shape or ())
+                for _, leaf in _nodes(space)
+                if isinstance(leaf, spaces.Box)
+            )
+        )
     readable = encoder is None and bool(parts) and Front(parts).n_features <= MAX_FEATURES
     plain = _plain_encoder(space, encoder, max_states, seed)
     if not (readable and has_actions) or plain.fixed or plain.n_states < MAX_CELLS:
