@@ -1,5 +1,6 @@
 """Tables that hold something beside their states, and tables that only seem to."""
 
+import io
 from io import StringIO
 
 import numpy as np
@@ -121,3 +122,16 @@ def test_numbered_states_left_in_a_column_are_refused(labels, first):
     for table in (frame.reset_index(), frame.reset_index()[::-1], read, read.iloc[:, ::-1]):
         with pytest.raises(ValueError, match=r"'row_0' seems to hold the states.*set_index"):
             chains.from_counts(table)
+
+
+@pytest.mark.parametrize("normalize", ["index", "columns", "all"])
+@pytest.mark.parametrize("labels", [list("abcd"), [200, 300, 400, 500]])
+def test_a_rounded_margin_in_another_language_is_refused_after_a_file(labels, normalize):
+    walk = np.random.default_rng(0).choice(labels, 400)
+    table = pd.crosstab(
+        walk[:-1], walk[1:], margins=True, margins_name="Gesamt", normalize=normalize
+    )
+    saved = pd.read_csv(io.StringIO(table.round(3).to_csv()), index_col=0)
+
+    with pytest.raises(ValueError, match="'Gesamt' holds totals"):
+        chains.from_counts(saved)

@@ -77,6 +77,15 @@ def test_bad_readings_change_no_state(value, columns, times, units):
     assert states_match(fit(x, actions).encoder, fresh * units, cells)
 
 
+def test_bad_readings_among_rotated_features_change_no_state():
+    env, rng = gym.make("voi_torch/Rotated-v0", n_hidden=8), np.random.default_rng(0)
+    steps = rollout(env, 3000)[0]
+    for t, feature in zip(rng.choice(2999, 10), rng.choice(32, 10), strict=True):
+        steps[0][t + 1, feature] = steps[3][t, feature] = -9999
+
+    assert learned(steps).encoder.n_found == 8
+
+
 def test_bad_pixels_change_no_state():
     steps, rng = rollout(small_mazes(), 1000)[0], np.random.default_rng(0)
     for t in rng.choice(999, 6):

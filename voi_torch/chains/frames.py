@@ -144,11 +144,11 @@ def _means_total(label: Hashable) -> bool:
 
 def _looks_added(labels: States) -> bool:
     """Say whether the last label is a word for totals, or the only one out of sorted order."""
-    *others, last = labels
+    *others, last = (_parsed(label) if isinstance(label, str) else label for label in labels)
     try:
-        if others != sorted(others):  # type: ignore[type-var]
+        if others != sorted(others):
             return _means_total(last)
-        return _means_total(last) or last < others[-1]  # type: ignore[operator]
+        return _means_total(last) or last < others[-1]
     except TypeError:  # Text among numbers.
         return isinstance(last, str)
 

@@ -114,7 +114,11 @@ def _by_class(chain: sp.csr_array, k: int) -> np.ndarray:
         states = order[start : start + sizes[order[start]]]
         block, rough = chain[states][:, states], values[states[narrow[states]]]
         slow = decay_rates(block, exits[states], logs[states], rough, on_circle[states[0]], k)
-        rates[states] = np.append(slow, np.sort(rates[states[~narrow[states]]]))[: len(states)]
+        # In steps, because mypy never finishes NumPy's overloads when they are nested this deep.
+        wide: np.ndarray = states[~narrow[states]]
+        quick: np.ndarray = np.sort(rates[wide])
+        both: np.ndarray = np.append(slow, quick)
+        rates[states] = both[: len(states)]
     return rates
 
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 import torch
-from scipy.special import chdtr
+from scipy.special import chdtr, chdtri
 from torch import Tensor
 
 from voi_torch.latent.relevance import Entries
-from voi_torch.latent.sample import Sample, means
+from voi_torch.latent.sample import Sample, means, standardised
 
 #: At most one value in this many, at each end, can be an outlier.
-_RARITY = 50
+_RARITY = 20
 #: The chance that bad readings pass for a rare state, and the fewest that can show they are one.
 _FALSE_ALARMS, _LEAST_VISITS = 1e-3, 5
 #: An outlier is of a usual size if this many features have a range within this factor of it.
@@ -73,7 +73,7 @@ def bad_readings(sample: Sample, odd: Tensor, raw: Tensor, low: Tensor, high: Te
     """Mark the points whose odd values hide a feature that matters, and show no state, ``[K]``.
 
     They may be a rare state, and are kept, if they vary as measurements do, if they follow points
-    that are alike, or if actions do not move their feature, which then has nothing to hide.
+    that are alike, or if their feature is otherwise mere noise, and so has nothing to hide.
 
     Args:
         sample: With the odd values clipped.
@@ -84,8 +84,15 @@ def bad_readings(sample: Sample, odd: Tensor, raw: Tensor, low: Tensor, high: Te
     suspect = (n_values > 0) & (n_values < _LEAST_VISITS)
     if suspect.any():
         suspect &= ~_follow_like_points(sample, odd, low, high)
-        suspect &= Entries.of(sample.without(odd.any(1))).moved()
+        suspect &= ~_is_noise(sample.without(odd.any(1)))
     return (odd & suspect).any(1)
+
+
+def _is_noise(sample: Sample) -> Tensor:
+    """Mark the features that depend neither on their last value nor on the actions, ``[d]``."""
+    before, after = map(standardised, sample.ends(sample.points))
+    z = (before * after).sum(0) / len(sample) ** 0.5
+    return (z.square() < chdtri(1, _FALSE_ALARMS / len(z))) & ~Entries.of(sample).moved()
 
 
 def _follow_like_points(sample: Sample, outside: Tensor, low: Tensor, high: Tensor) -> Tensor:
