@@ -83,7 +83,8 @@ class Model:
         assert self.decoding is not None
         members, ordinary = np.zeros(self.decoding.n_classes, np.int64), ~self.experience.ends
         members[self.decoding.classes[ordinary]] = self.units[ordinary]
-        others = np.where(ordinary[:, None], members[self.decoding.candidates[:, 1:]], 0)
+        runners_up: np.ndarray = members[self.decoding.candidates[:, 1:]]
+        others = np.where(ordinary[:, None], runners_up, 0)
         return np.column_stack([self.units, others])
 
     def q_values(self, places: np.ndarray) -> np.ndarray:

@@ -15,7 +15,8 @@ def carry(known: np.ndarray, table: np.ndarray, states: np.ndarray, missing: flo
     """Return the entries of ``table`` for ``states``, with ``missing`` for those not ``known``."""
     places, found = find(known, states)
     carried = np.full(states.shape, missing, dtype=table.dtype)
-    carried[found] = table[places[found]]
+    rows: np.ndarray = places[found]
+    carried[found] = table[rows]
     return carried
 
 

@@ -49,7 +49,9 @@ def best_legal(
     actions, ids = q_values.argmax(axis=1)[ids.ravel()], ids.ravel()
     if (legal := counts.masks.of(states.ravel())) is not None:
         wrong = np.flatnonzero(~legal.allows(np.arange(len(ids)), actions))
-        actions[wrong] = np.where(legal.rows(wrong), q_values[ids[wrong]], -np.inf).argmax(axis=1)
+        values: np.ndarray = q_values[ids[wrong]]
+        values = np.where(legal.rows(wrong), values, -np.inf)
+        actions[wrong] = values.argmax(axis=1)
     return actions.reshape(states.shape)
 
 

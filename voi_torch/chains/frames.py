@@ -144,7 +144,8 @@ def _means_total(label: Hashable) -> bool:
 
 def _looks_added(labels: States) -> bool:
     """Say whether the last label is a word for totals, or the only one out of sorted order."""
-    *others, last = (_parsed(label) if isinstance(label, str) else label for label in labels)
+    parsed: list[Any] = [_parsed(label) if isinstance(label, str) else label for label in labels]
+    *others, last = parsed
     try:
         if others != sorted(others):
             return _means_total(last)

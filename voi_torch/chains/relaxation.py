@@ -112,7 +112,8 @@ def _by_class(chain: sp.csr_array, k: int) -> np.ndarray:
     unresolved = (n_narrow > on_circle) & (sizes > 1)
     for start in np.flatnonzero((unresolved & (roots == np.arange(n)))[order]):
         states = order[start : start + sizes[order[start]]]
-        block, rough = chain[states][:, states], values[states[narrow[states]]]
+        slowest_ones: np.ndarray = states[narrow[states]]
+        block, rough = chain[states][:, states], values[slowest_ones]
         slow = decay_rates(block, exits[states], logs[states], rough, on_circle[states[0]], k)
         # In steps, because mypy never finishes NumPy's overloads when they are nested this deep.
         wide: np.ndarray = states[~narrow[states]]
