@@ -23,7 +23,7 @@ from voi_torch.encoders import (
     TreeEncoder,
 )
 from voi_torch.encoders.batches import chunks
-from voi_torch.encoders.outliers import inlier_range
+from voi_torch.encoders.outliers import inlier_range, odd_values
 from voi_torch.wrappers import AggregateObservation, vector
 
 MOVES = np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
@@ -104,6 +104,29 @@ def test_a_rare_state_with_a_huge_reading_is_no_bad_reading(seed):
 
     x, actions, cells = log(4000, seed)
     assert 5 <= (cells == 40).sum() < 80
+    found = fit(x, actions).encoder.encode_batch(x)
+
+    assert set(found[cells == 40]).isdisjoint(found[cells != 40])
+
+
+@pytest.mark.parametrize(("n_features", "odd"), [(8, True), (9, False)])
+def test_an_outlier_is_not_odd_beside_eight_features_of_its_size(n_features, odd):
+    points, high = torch.zeros(100, n_features), torch.ones(n_features)
+    points[0, 0], high[0] = 1, 0.01
+
+    assert odd_values(points, 0 * high, high).nonzero().tolist() == [[0, 0]] * odd
+
+
+@pytest.mark.parametrize(("n_lit", "n_odd"), [(24, 24), (25, 0)])
+def test_outliers_in_a_quarter_of_the_points_are_not_odd(n_lit, n_odd):
+    points, high = torch.eye(100)[:, :n_lit], torch.full((n_lit,), 0.01)
+
+    assert odd_values(points, 0 * high, high).sum() == n_odd
+
+
+def test_a_code_that_marks_one_place_is_no_bad_reading():
+    x, actions, cells = walk(4000, seed=0, side=9)
+    x[cells == 40, 0] = -9999
     found = fit(x, actions).encoder.encode_batch(x)
 
     assert set(found[cells == 40]).isdisjoint(found[cells != 40])

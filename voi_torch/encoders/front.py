@@ -19,7 +19,9 @@ from voi_torch.encoders.composite import Path, located, select
 MAX_FEATURES, MAX_NUMBERS = 4096, 2**20
 #: An observation with more numbers than this is scaled down as soon as it is read.
 _LARGE = 2**15
+#: Starts the field names of ``Reading.condensed``, by which its records are recognised.
 _CONDENSED = "condensed_"
+#: A smaller batch may vary too little to show whether float32 resolves its numbers.
 _LEAST_BATCH = 64
 _N_HUES = 7
 _PICTURE = (64, 128)
@@ -296,7 +298,10 @@ def _read(value: Any, part: Part, batched: bool) -> Tensor:
 
 
 def _check_limits(value: Any, part: Part, batched: bool, finite: bool) -> None:
-    """Only whole numbers have limits, and of those on a device only the categorical are fetched."""
+    """Raise the space's error for a value outside it. Reals need only be finite.
+
+    Tensors are checked only if they are categorical, which spares copying images from a device.
+    """
     if part.bounds is None or (isinstance(value, Tensor) and not part.categorical):
         return
     if part.bounds.whole or not finite:

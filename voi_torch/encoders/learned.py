@@ -230,7 +230,8 @@ class LearnedEncoder(Encoder):
         return self
 
     def learn(self, steps: RawSteps, final: bool) -> bool:
-        # The plain encoder cannot read condensed steps. It may stay, but not move or come back.
+        # The plain encoder cannot read scaled-down images. With those it can stay in use, but can
+        # neither refit its cells nor take over from a learned fit.
         condensed = is_condensed(steps.before)
         plain = self.plain if condensed else self._plain
         if len(steps.actions) < MIN_STEPS:

@@ -16,12 +16,13 @@ from voi_torch.latent.sample import Sample
 #: Features are clipped this many times their range beyond it. A rare state then still stands
 #: clear of the noise, and a stray reading no longer dwarfs what the feature usually shows.
 _MARGIN = 2.0
-#: Numbers that differ from the fit's by this factor are in other units, given one more sign.
+#: Numbers this many times smaller or larger than the fit's may be in other units.
 _OTHER_UNITS = 16
 #: Fewer numbers than this cannot tell other units from one odd reading.
 _LEAST_NUMBERS = 64
-#: Nor can fewer observations than this tell them from a dark frame.
+#: With fewer observations than this, small numbers may be only a few dark images.
 _LEAST_OBSERVATIONS = 16
+#: Centred features are cut off here, so that they and their differences stay finite in float32.
 _LARGEST = 1e36
 _BLOCK = 2**22
 
@@ -63,7 +64,8 @@ class Scale:
         size, usual = max(-least, most), max(-low, high)
         if size > _OTHER_UNITS * usual > 0:  # A bad reading leaves most numbers as they were.
             other = bool(2 * (x.abs() > usual).sum() > x.count_nonzero())
-        elif _OTHER_UNITS * size < usual:  # A dark frame has whole numbers still, and comes alone.
+        elif _OTHER_UNITS * size < usual:
+            # A dark image is small too, but its bytes stay whole, and it seldom fills a batch.
             divided = whole and usual > _OTHER_UNITS and bool((x % 1).any())
             many = len(x) >= _LEAST_OBSERVATIONS and (discrete or x[0].numel() >= _LEAST_NUMBERS)
             other = divided or (many and _OTHER_UNITS * size < faint)
